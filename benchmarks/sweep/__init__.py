@@ -1,0 +1,1 @@
+"""Cases drawn from a seed, to find what the fixed workloads leave slow."""

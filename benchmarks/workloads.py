@@ -1,0 +1,222 @@
+"""The fixed workloads: their data, their contenders and their targets."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+from benchmarks.contenders import limit, ours, peers, plain_dask, small
+from benchmarks.dataset import Dataset
+from benchmarks.tables import memory_bytes
+from benchmarks.targets import (
+    OURS,
+    Accurate,
+    Target,
+    error_within,
+    faster,
+    peak_under,
+    peak_within,
+    time_under,
+    time_within,
+)
+from benchmarks.trial import Case, Contender
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A contender in a workload."""
+
+    name: str
+    contender: Contender
+    slow: bool = False  # over about 30 s at full size on two cores
+    case: Case | None = None  # if not the workload's
+    own_memory: bool = True  # False if the work happens in other processes
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One table. Workloads named "group/part" can be run together as "group"."""
+
+    name: str
+    case: Case
+    entries: list[Entry]
+    targets: list[Target | Accurate]
+    scalable: bool = True
+    by_default: bool = True
+
+
+TALL = Case(Dataset(2_000_000, 256, (32_768, 256)), k=16)
+EMBED = Case(Dataset(500_000, 1024, (8192, 1024)), k=64)
+WIDE = Case(Dataset(16_000, 32_000, (256, 32_000)), k=20)
+SPANNING = Case(Dataset(2000, 500_000, (2000, 4096)), k=20)
+STEEP = Case(Dataset(500_000, 128, (16_384, 128), "float64", values="steep"), k=128)
+SPARSE = Case(Dataset(500_000, 2000, (20_000, 2000), values="sparse", layout="anndata"), k=50)
+GRID = Case(Dataset(4000, 64_800, (100, 64_800), layout="grid"), k=20)
+TINY_CHUNKS = Case(Dataset(100_000, 256, (10, 256)), k=16)
+TERABYTE = Case(Dataset(10**9, 256, (32_768, 256), layout="virtual"), k=16)
+
+FIT = Entry(OURS, ours.fit)
+RUN = Entry(OURS, ours.run_job)
+LIMIT = Entry("limit", limit.read_and_product)
+DASK32 = Entry("plain Dask float32", plain_dask.fit)
+DASK64 = Entry("plain Dask float64", partial(plain_dask.fit, dtype="float64"))
+DASK_ML = Entry("dask-ml", peers.dask_ml)
+EIGH = Entry("scikit-learn in memory", partial(peers.sklearn_in_memory, solver="covariance_eigh"))
+RANDOMIZED = replace(EIGH, contender=peers.sklearn_in_memory)
+INCREMENTAL = Entry("scikit-learn IncrementalPCA", peers.sklearn_incremental, slow=True)
+INTELEX = Entry("scikit-learn-intelex", peers.intelex_incremental)
+XEOFS = Entry("xeofs on Dask", peers.xeofs, slow=True)
+ACCURATE = Accurate()
+
+
+def _tall_repeated(repeats: int, linked: bool = True) -> Case:
+    dataset = replace(TALL.dataset, repeats=repeats, linked=linked)
+    return replace(TALL, dataset=dataset.scaled(1))
+
+
+def _solvers() -> list[Workload]:
+    dense = [FIT, LIMIT, DASK32, DASK64, EIGH, INTELEX, DASK_ML, INCREMENTAL]
+    exact = Entry("dask-ml exact", partial(peers.dask_ml, svd_solver="full"), slow=True)
+    iterated = Entry(
+        "dask-ml 4 power iterations",
+        partial(peers.dask_ml, svd_solver="randomized", iterated_power=4),
+    )
+    # zstd takes about a tenth off these values, and the files too must outgrow the memory.
+    repeats = int(1.2 * memory_bytes() / (4 * TALL.dataset.rows * TALL.dataset.features)) + 1
+    return [
+        Workload("tall", TALL, [*dense, exact], [
+            ACCURATE,
+            faster(2, DASK32.name, EIGH.name),
+            faster(15, INCREMENTAL.name),
+            time_within(1.25, LIMIT.name),
+        ]),
+        Workload("embed", EMBED, dense, [
+            ACCURATE,
+            faster(3, INTELEX.name),
+            faster(20, INCREMENTAL.name),
+            time_within(1.15, LIMIT.name),
+        ]),
+        Workload("wide", WIDE, [FIT, LIMIT, RANDOMIZED, DASK_ML, iterated, XEOFS], [
+            ACCURATE, faster(2, RANDOMIZED.name),
+        ]),
+        Workload("wide-1GB", replace(WIDE, option="memory"), [FIT, RANDOMIZED], [
+            ACCURATE, faster(1, RANDOMIZED.name), peak_under(1000),
+        ]),
+        Workload("wide-stream", WIDE, [Entry(OURS, ours.partial_fit), INCREMENTAL], [
+            faster(3, INCREMENTAL.name), error_within(0.1, INCREMENTAL.name),
+        ]),
+        Workload("spanning", SPANNING, [FIT, LIMIT, XEOFS], [ACCURATE, faster(3, XEOFS.name)]),
+        Workload("steep", STEEP, [FIT, LIMIT, replace(INCREMENTAL, slow=False), DASK64], [
+            ACCURATE, faster(3, INCREMENTAL.name),
+        ]),
+        Workload(
+            "beyond-memory",
+            replace(_tall_repeated(repeats, linked=False), option="memory"),
+            [Entry(OURS, ours.fit_job)],
+            [ACCURATE, peak_under(1000)],
+            by_default=False,
+        ),
+    ]  # fmt: skip
+
+
+def _sources() -> list[Workload]:
+    sparse_peers = [
+        Entry("scanpy on Dask", peers.scanpy_on_dask),
+        Entry("scikit-learn eigh", partial(peers.sklearn_sparse, solver="covariance_eigh")),
+        Entry("scikit-learn ARPACK", partial(peers.sklearn_sparse, solver="arpack")),
+    ]
+    grid_peers = [
+        replace(XEOFS, slow=False),
+        Entry("xeofs in memory", partial(peers.xeofs, in_memory=True)),
+    ]
+    dataset = replace(TALL.dataset, rows=1_000_000)
+    cases = {
+        layout: Case(replace(dataset, layout=layout), TALL.k)
+        for layout in ("npy", "netcdf", "parquet", "zip", "h5ad")
+    } | {"dask": Case(dataset, TALL.k, container="dask")}
+    return [
+        Workload("sparse", SPARSE, [FIT, *sparse_peers], [
+            ACCURATE, faster(4, *(peer.name for peer in sparse_peers)),
+        ]),
+        Workload("grid", GRID, [FIT, *grid_peers], [
+            ACCURATE, faster(3, *(peer.name for peer in grid_peers)),
+        ]),
+        *(
+            Workload(f"sources/{name}", case, [FIT, LIMIT], [
+                ACCURATE, time_within(1.3, LIMIT.name),
+            ])
+            for name, case in cases.items()
+        ),
+        Workload("tiny-chunks", TINY_CHUNKS, [FIT, Entry("zarr's read", limit.read)], [
+            ACCURATE, time_within(1.3, "zarr's read"),
+        ]),
+    ]  # fmt: skip
+
+
+def _jobs() -> list[Workload]:
+    one, two = (
+        Entry(name, partial(ours.fit_on_cluster, workers=count), own_memory=False)
+        for count, name in ((1, "1 worker process"), (2, "2 worker processes"))
+    )
+    shorter = Entry("a tenth of the rows", ours.run_job, case=TALL)
+    return [
+        Workload("run", TALL, [RUN, Entry("plain Dask", plain_dask.run)], [
+            ACCURATE, faster(2, "plain Dask"), peak_under(500),
+        ]),
+        Workload("run10", _tall_repeated(10), [RUN, shorter], [
+            peak_under(500), peak_within(1.1, shorter.name),
+        ]),
+        Workload("update", TALL, [Entry(OURS, ours.update_job, own_memory=False),
+                                  Entry("a full fit", ours.fit_job)], [
+            ACCURATE, time_within(0.05, "a full fit"),
+        ]),
+        Workload("checkpoint", TALL, [Entry(OURS, ours.fit_job),
+                                      Entry("the estimator", ours.fit)], [
+            time_within(1.03, "the estimator"),
+        ]),
+        Workload("cluster", TALL, [FIT, one, two], [
+            faster(1.7, one.name, subject=two.name), time_within(1.25, OURS, subject=two.name),
+        ]),
+        *(
+            Workload(f"graph/{name}", TERABYTE, [Entry(OURS, build)], [time_under(1)], False)
+            for name, build in (("transform", ours.transform_graph), ("fit", ours.plan_fit))
+        ),
+    ]  # fmt: skip
+
+
+def _small() -> list[Workload]:
+    def case(rows: int, features: int) -> Case:
+        return Case(Dataset(rows, features, (rows, features), "float64", layout="npy"), 8, "numpy")
+
+    def duel(name: str, data: Case, call: partial, peer: small.Factory, factor: float) -> Workload:
+        entries = [
+            Entry(OURS, partial(call, make=ours.estimator)),
+            Entry("scikit-learn", partial(call, make=peer)),
+        ]
+        return Workload(f"small/{name}", data, entries, [faster(factor, "scikit-learn")], False)
+
+    streams = [
+        duel(
+            f"partial_fit-{rows}x{features}",
+            case(rows * batches, features),
+            partial(small.partial_fit, rows=rows),
+            small.sklearn_incremental,
+            10,
+        )
+        for rows, features, batches in ((1, 64, 2000), (32, 64, 1000), (256, 256, 100))
+    ]
+    start_ups = [
+        Entry(name, partial(small.start_up, arguments=arguments), own_memory=False)
+        for name, arguments in (
+            (OURS, ("-m", "streampca", "--help")),
+            ("import numpy", ("-c", "import numpy")),
+        )
+    ]
+    one_row = partial(small.transform_row)
+    return [
+        *streams,
+        duel("transform-1x64", case(2000, 64), one_row, small.sklearn_incremental, 5),
+        duel("fit-1000x50", case(1000, 50), partial(small.fit), peers.sklearn_pca, 1),
+        Workload("small/help", case(1000, 50), start_ups, [time_within(2, "import numpy")], False),
+    ]
+
+
+WORKLOADS = [*_solvers(), *_sources(), *_jobs(), *_small()]
