@@ -1,7 +1,7 @@
 """Put each drawn case beside the fastest peer that keeps the tolerance, worst ratio first.
 
 All run in this process, after a warm-up. On the command line streampca's time includes starting
-Python, so there its rival is charged the start of an interpreter that imports the rival's libraries.
+Python, so there its rival is charged the start of an interpreter that imports its libraries.
 """
 
 import argparse
