@@ -1,0 +1,114 @@
+"""What the command line shows: progress and warnings on stderr, a summary on stdout."""
+
+from __future__ import annotations
+
+import logging
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+class _Progress(logging.Handler):
+    """A bar on a terminal, and an occasional plain line anywhere else."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.bar: Any = None
+        self.last = 0.0
+
+    def emit(self, record: logging.LogRecord) -> None:
+        progress = getattr(record, "progress", None)
+        if progress is None:
+            print(record.getMessage(), file=sys.stderr, flush=True)
+            return
+        label, done, total = progress
+        if sys.stderr.isatty():
+            from tqdm import tqdm
+
+            if self.bar is None:
+                shape = "{desc:11} {percentage:3.0f}% |{bar}| {elapsed}, {remaining} left"
+                self.bar = tqdm(
+                    desc=label, total=total, initial=done, leave=False, bar_format=shape
+                )
+            self.bar.update(done - self.bar.n)
+            if done == total:
+                self.close()
+        elif done == total or time.monotonic() - self.last > _SECONDS_BETWEEN_LINES:
+            self.last = time.monotonic()
+            print(time.strftime("%H:%M:%S"), record.getMessage(), file=sys.stderr, flush=True)
+
+    def close(self) -> None:
+        if self.bar is not None:
+            self.bar.close()
+        self.bar = None
+
+
+@contextmanager
+def showing_progress(quiet: bool) -> Iterator[None]:
+    log, handler = logging.getLogger("streampca"), _Progress()
+    level = log.level
+    log.addHandler(handler)
+    log.setLevel(logging.WARNING if quiet else logging.INFO)
+    try:
+        yield
+    finally:
+        handler.close()
+        log.removeHandler(handler)
+        log.setLevel(level)
+
+
+@contextmanager
+def showing_warnings(reword: Callable[[str], str]) -> Iterator[None]:
+    """Warnings as one line each, without the source code."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: print(
+            f"Warning: {reword(str(message))}", file=sys.stderr
+        )
+        yield
+
+
+def summary(facts: dict[str, Any]) -> str:
+    """A job's result, a plan or a description, in a few lines."""
+    if "job" not in facts:
+        return _table(facts)
+    if facts["model_id"] is None:
+        return (
+            _table({"rows": facts["rows"], **facts["plan"]}) if facts["plan"] else "Nothing to do."
+        )
+    lines = [
+        f"{facts['rows']:,} rows x {facts['features']:,} features; {facts['components']:,} "
+        f"components keep {facts['variance_kept']:.1%} of the variance ({facts['solver']} solver)."
+    ]
+    if facts["job"] in ("run", "update") and 0 < facts["rows_fitted"] < facts["rows"]:
+        lines.append(f"Added {facts['rows_fitted']:,} new rows to the model.")
+    if facts["mean_error"] is not None:
+        lines.append(
+            f"Mean squared error {facts['mean_error']:.4g}; {facts['flagged_rows']:,} rows flagged."
+        )
+    lines += [f"Gate failed: --{gate.replace('_', '-')}." for gate in facts["failed_gates"]]
+    lines += [f"Wrote {path}" for path in facts["outputs"]] or ["Nothing new; nothing was written."]
+    return "\n".join(lines)
+
+
+def _table(facts: dict[str, Any]) -> str:
+    width = max(map(len, facts))
+    shown = {key: value for key, value in facts.items() if value is not None and value != []}
+    return "\n".join(f"{k.replace('_', ' '):{width}}  {_text(k, v)}" for k, v in shown.items())
+
+
+def _text(key: str, value: Any) -> str:
+    if key in ("projected_peak", "memory"):
+        return f"{value / 1e6:,.0f} MB"
+    if isinstance(value, dict):
+        return ", ".join(f"{k}={_text(k, v)}" for k, v in value.items())
+    if isinstance(value, list | tuple):
+        more = f" and {len(value) - 10:,} more" if len(value) > 10 else ""
+        return ", ".join(_text(key, item) for item in value[:10]) + more
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return f"{value:.7g}" if isinstance(value, float) else str(value)

@@ -1,0 +1,1 @@
+"""Arrays in, arrays out: block -> summary -> merge -> model -> scores and errors."""

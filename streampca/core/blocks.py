@@ -1,0 +1,65 @@
+"""Blocks of rows, dense or CSR, and how they are cut into shifted tiles that stay in cache."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+#: A 2-D NumPy array of any real dtype, or a canonical SciPy CSR array. Never written to.
+Block = Any
+
+_SAMPLE_ROWS = 32
+
+
+def is_sparse(block: Block) -> bool:
+    return not isinstance(block, np.ndarray)
+
+
+def dense(block: Block) -> np.ndarray:
+    return block.toarray() if is_sparse(block) else block
+
+
+def is_coarse(dtype: np.dtype) -> bool:
+    """Whether float32 holds every value of this dtype."""
+    return dtype.itemsize <= (4 if dtype.kind == "f" else 2)
+
+
+def tile_rows(width: int) -> int:
+    """Rows in a tile: about half a million values, but enough rows to keep BLAS busy."""
+    return min(max(2**19 // width, 128), 8192)
+
+
+def rough_mean(block: Block, weights: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and deviation of a few rows spread over the block; exact for constant columns."""
+    rows = block.shape[0]
+    count = min(1 + rows // 8, _SAMPLE_ROWS)
+    where = (np.arange(count) + 0.5) / count
+    if weights is None:
+        picked = (where * rows).astype(np.intp)
+    else:
+        picked = np.searchsorted(np.cumsum(weights), where * weights.sum())
+    sample = dense(block[picked]).astype(np.float64)
+    first = sample[0].copy()
+    sample -= first
+    mean = sample.sum(axis=0) / count
+    sample -= mean
+    return first + mean, np.sqrt(np.einsum("ij,ij->j", sample, sample) / count)
+
+
+def shifted_tiles(
+    block: Block, shift: np.ndarray, precision: Any, rows: int
+) -> Iterator[tuple[slice, np.ndarray]]:
+    """Yield `(span, block[span] - shift)`, each tile overwriting the last in one buffer."""
+    total, width = block.shape
+    rows = min(rows, total)
+    by_column = not is_sparse(block) and abs(block.strides[0]) < abs(block.strides[1])
+    buffer = np.empty((rows, width), precision, order="F" if by_column else "C")
+    shifts = np.broadcast_to(shift, buffer.shape)
+    if width < 32 and total > rows and not by_column:
+        shifts = shifts.copy()  # NumPy broadcasts slowly over short rows.
+    for start in range(0, total, max(rows, 1)):
+        span = slice(start, min(start + rows, total))
+        size = span.stop - start
+        yield span, np.subtract(dense(block[span]), shifts[:size], out=buffer[:size])

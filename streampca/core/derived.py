@@ -1,0 +1,57 @@
+"""Quantities that follow from a summary or a model, and are not stored."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from streampca.core.forms import Scatter
+from streampca.core.model import Model, spread
+from streampca.core.options import Options
+from streampca.core.summary import Summary
+
+
+def mean(summary: Summary, options: Options) -> np.ndarray:
+    return summary.mean if options.center else np.zeros(len(summary.seen))
+
+
+def variance(summary: Summary, options: Options) -> np.ndarray:
+    return summary.squares / (summary.weight or 1)
+
+
+def scale(summary: Summary, options: Options) -> np.ndarray:
+    return summary.scale(options)
+
+
+def per_feature(
+    quantity: Callable[[Summary, Options], np.ndarray],
+    summary: Summary,
+    options: Options,
+    width: int,
+    rest: float,
+) -> np.ndarray:
+    """A quantity for all features, with `rest` at those that are not in use."""
+    return spread(np.where(summary.seen, quantity(summary, options), rest), width, options, rest)
+
+
+def sample_covariance(summary: Summary, options: Options, width: int) -> np.ndarray:
+    form = (
+        summary.as_scatter().form
+        if len(summary.seen) <= 2**14 or isinstance(summary.form, Scatter)
+        else None
+    )
+    if not isinstance(form, Scatter):
+        raise AttributeError(
+            "This model kept only part of the covariance. Fit with solver='covariance' to have "
+            "all of it, or use get_covariance() for the model's."
+        )
+    return spread(spread(form.matrix / summary.freedom, width, options, 0).T, width, options, 0)
+
+
+def model_covariance(model: Model, noise: float, power: int) -> np.ndarray:
+    """The covariance of probabilistic PCA (power 1) or its pseudo-inverse (power -1)."""
+    values = np.append(np.maximum(model.variances, noise), noise)
+    values = np.power(values, power, out=np.zeros_like(values), where=values > 0)
+    kept = model.components.T * (values[:-1] - values[-1]) @ model.components
+    return kept + np.diag(values[-1] * model.mask)

@@ -1,0 +1,93 @@
+"""The forms in which a summary holds its centred scatter `S = sum(w * outer(x - m, x - m))`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from streampca.core.linalg import EPS, matrix_root, row_spectrum, triangle
+
+
+@dataclass(frozen=True)
+class Scatter:
+    """`S` itself: the `covariance` solver."""
+
+    matrix: np.ndarray
+
+    def plus(self, decay: float, other: Scatter, row: np.ndarray) -> Scatter:
+        """`decay * S + S_other + outer(row, row)`, as in every form."""
+        matrix = np.multiply.outer(row, row)
+        matrix += other.matrix
+        matrix += self.matrix if decay == 1 else decay * self.matrix
+        return Scatter(matrix)
+
+    def as_factor(self) -> tuple[Factor, np.ndarray]:
+        """The same scatter as a factor, and the rounding that the conversion adds."""
+        rows, error = matrix_root(self.matrix)
+        return Factor(rows, None, np.zeros(len(self.matrix))), error
+
+
+@dataclass(frozen=True)
+class Factor:
+    """Rows `B` with `B.T @ B = S`: the `svd` solver, which never squares the spectrum.
+
+    With a `rank`, only that many directions are kept, and `0 <= S - B.T @ B <= diag(dropped)`
+    in the order of positive semidefinite matrices. That holds for any merge tree.
+    """
+
+    rows: np.ndarray
+    rank: int | None
+    dropped: np.ndarray
+
+    def plus(self, decay: float, other: Factor, row: np.ndarray) -> Factor:
+        ranks = [rank for rank in (self.rank, other.rank) if rank is not None]
+        earlier = self.rows if decay == 1 else np.sqrt(decay) * self.rows
+        rows = np.vstack([earlier, other.rows, row])
+        return Factor(rows, min(ranks, default=None), decay * self.dropped + other.dropped)
+
+    def compact(self, scaling: np.ndarray) -> Factor:
+        """Fold surplus rows away. Truncation keeps what matters most under `scaling`."""
+        height, width = self.rows.shape
+        if self.rank is None or self.rank >= width:
+            return Factor(triangle(self.rows), self.rank, self.dropped) if height > width else self
+        if height <= 2 * self.rank:
+            return self
+        scaled = self.rows if (scaling == 1).all() else self.rows * scaling
+        squares, left, slack = row_spectrum(scaled, self.rank + 1)
+        lost = squares[self.rank] + slack[self.rank] if len(squares) > self.rank else 0.0
+        # A column that is all zero so far lost nothing, whatever its scaling becomes later.
+        live = (scaling > 0) & self.rows.any(axis=0)
+        dropped = np.divide(lost, scaling**2, out=np.zeros(width), where=live)
+        return Factor(left[: self.rank] @ self.rows, self.rank, self.dropped + dropped)
+
+    def as_scatter(self) -> tuple[Scatter, np.ndarray]:
+        """The same scatter as a matrix, and the rounding that the conversion adds."""
+        matrix = self.rows.T @ self.rows
+        return Scatter(matrix), 100 * EPS * matrix.diagonal()
+
+
+@dataclass(frozen=True)
+class Product:
+    """`probe @ S` for a few probe rows: one pass of the `krylov` solver."""
+
+    probe: np.ndarray
+    values: np.ndarray
+
+    def plus(self, decay: float, other: Product, row: np.ndarray) -> Product:
+        values = np.multiply.outer(self.probe @ row, row)
+        values += other.values
+        values += self.values if decay == 1 else decay * self.values
+        return Product(self.probe, values)
+
+
+@dataclass(frozen=True)
+class Spectrum:
+    """The leading eigenpairs of the scaled scatter. It can be cut shorter, but not merged."""
+
+    squares: np.ndarray  # (m,) squared singular values, descending; m >= k
+    vectors: np.ndarray  # (k, features) orthonormal rows
+    errors: np.ndarray  # (k,) how far each of `squares` may be off
+
+
+Form = Scatter | Factor | Product | Spectrum

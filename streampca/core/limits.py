@@ -1,0 +1,61 @@
+"""Control limits: how large an ordinary row's squared error and T² can be."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from streampca.core.model import Model
+from streampca.core.statistics import Statistics
+
+CONFIDENCE = 0.99
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Each limit is passed by a share `1 - confidence` of rows like those in training."""
+
+    squared_error: float
+    t2: float
+    confidence: float
+    method: str  # "theory" or "calibrated"
+
+
+def from_theory(model: Model, confidence: float) -> Limits:
+    """Limits for Gaussian rows: Box's scaled chi-square for the error, Hotelling's F for T²."""
+    from scipy.special import chdtri, fdtri
+
+    n, k = model.weight, max(int((model.inverse_deviations > 0).sum()), 1)
+    total, squares = model.residual_variances
+    error = squares / total * chdtri(total**2 / squares, 1 - confidence) if squares else 0.0
+    t2 = chdtri(k, 1 - confidence)
+    if n > k + 1:
+        t2 = k * (n - 1) * (n + 1) / (n * (n - k)) * fdtri(k, n - k, confidence)
+    return Limits(_for_new_rows(error, model), float(t2), confidence, "theory")
+
+
+def calibrated(model: Model, training: Statistics, confidence: float) -> Limits:
+    """Limits from the training rows' own quantiles, if they are many enough to show them."""
+    if training.scored * (1 - confidence) < 2:
+        return from_theory(model, confidence)
+    error, t2 = (sketch.quantile(confidence, 1) for sketch in (training.errors, training.t2))
+    return Limits(_for_new_rows(error, model), t2, confidence, "calibrated")
+
+
+def carried_over(limits: Limits, earlier: Model, later: Model) -> Limits:
+    """Limits for an updated model, as far above theory as the calibrated ones were."""
+    before, after = (from_theory(model, limits.confidence) for model in (earlier, later))
+    if not before.squared_error:
+        return after
+    error = after.squared_error * limits.squared_error / before.squared_error
+    return Limits(error, after.t2 * limits.t2 / before.t2, limits.confidence, limits.method)
+
+
+def optimism(model: Model) -> float:
+    """How much larger the error of a new row is than that of a row the model was fitted to."""
+    fitted = len(model.variances) + 1
+    return (model.weight + fitted) / max(model.weight - fitted, 1)
+
+
+def _for_new_rows(error: float, model: Model) -> float:
+    # An error at the level of rounding is no alarm, even if training had none at all.
+    return float(max(error * optimism(model), (10 * model.floor) ** 2 * model.total_variance))

@@ -1,0 +1,106 @@
+"""Dense decompositions of small matrices, each with a statement of its own error."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+EPS = float(np.finfo(np.float64).eps)
+#: LAPACK's eigenvalues are off by at most this share of the largest.
+EIGEN_ERROR = 16 * EPS
+#: Singular values from QR updates and an SVD are off by at most this share of the largest.
+SINGULAR_ERROR = 128 * EPS
+
+
+def eigen(matrix: np.ndarray, count: Callable[[np.ndarray], int]) -> tuple[np.ndarray, np.ndarray]:
+    """All eigenvalues, descending, and the first `count(eigenvalues)` vectors as rows."""
+    size = len(matrix)
+    if size <= 96:
+        values, vectors = np.linalg.eigh(matrix)
+        values = np.maximum(values[::-1], 0)
+        return values, vectors.T[::-1][: count(values)]
+
+    # One reduction to tridiagonal form serves all the values and then only the vectors wanted.
+    from scipy.linalg import eigh_tridiagonal, lapack
+
+    unit = matrix.diagonal().max() or 1.0  # Unlike eigh, these routines do not guard the range.
+    packed, diagonal, beside, tau, _ = lapack.dsytrd(
+        (matrix / unit).T, lower=1, lwork=64 * size, overwrite_a=1
+    )
+    values = eigh_tridiagonal(diagonal, beside, eigvals_only=True, lapack_driver="sterf")
+    values = unit * np.maximum(values[::-1], 0)
+    wanted = min(count(values), size)
+    if wanted <= size // 8:
+        span = (size - max(wanted, 1), size - 1)
+        _, vectors = eigh_tridiagonal(diagonal, beside, select="i", select_range=span)
+    else:
+        _, vectors = eigh_tridiagonal(diagonal, beside, lapack_driver="stevd")
+    vectors = np.array(vectors[:, ::-1][:, :wanted], order="F")
+    vectors[1:] = lapack.dormqr("L", "N", packed[1:, :-1], tau, vectors[1:], 64 * size + 4160)[0]
+    return values, vectors.T
+
+
+def matrix_root(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Rows `B` with `B.T @ B = matrix`, and each column's error.
+
+    Decomposing the correlations keeps a column of tiny scale as accurate as a large one.
+    """
+    scale = np.sqrt(np.maximum(matrix.diagonal(), 0))
+    inverse = np.divide(1, scale, out=np.zeros_like(scale), where=scale > 0)
+    values, vectors = np.linalg.eigh(matrix * inverse * inverse[:, None])
+    rows = np.sqrt(np.maximum(values, 0))[:, None] * vectors.T * scale
+    return rows, EIGEN_ERROR * values[-1] * scale**2
+
+
+def triangle(rows: np.ndarray) -> np.ndarray:
+    """The square `R` of the QR decomposition of a tall matrix."""
+    from scipy.linalg import lapack
+
+    width = rows.shape[1]
+    return np.triu(lapack.dgeqrt(min(32, width), rows)[0][:width])
+
+
+def singular_error(squares: np.ndarray) -> np.ndarray:
+    """How far squared singular values from an SVD may be off."""
+    slack = SINGULAR_ERROR * np.sqrt(squares[0])
+    return slack * (2 * np.sqrt(squares) + slack)
+
+
+def row_spectrum(
+    rows: np.ndarray, count: int | Callable[[np.ndarray], int]
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Squared singular values, the first `count` left vectors as rows, and the values' errors.
+
+    The small Gram matrix is several times faster than an SVD, and serves unless the values
+    wanted fall too far below the first.
+    """
+    choose = count if callable(count) else lambda _: count
+    height, width = rows.shape
+    if height <= width:
+        squares, left = eigen(rows @ rows.T, choose)
+        if squares[len(left) - 1] >= 1e-5 * squares[0]:
+            return squares, left, np.full(height, 4 * EIGEN_ERROR * squares[0])
+        rows = triangle(rows.T).T
+    left, values, _ = np.linalg.svd(rows, full_matrices=False)
+    squares = values**2
+    return squares, left.T[: choose(squares)], singular_error(squares)
+
+
+def orthonormal(rows: np.ndarray) -> np.ndarray:
+    """Gram-Schmidt in effect: row i stays in the span of rows 0 to i, and null rows are made up."""
+    norms = np.sqrt(np.einsum("ij,ij->i", rows, rows))[:, None]
+    if norms.all():
+        rows = rows / norms
+        gram = rows @ rows.T
+        # Cholesky QR is fast, and accurate for rows that are nearly orthogonal already.
+        if np.abs(gram).sum(axis=1).max() < 1.5:
+            return np.linalg.inv(np.linalg.cholesky(gram)) @ rows
+    return np.linalg.qr(rows.T)[0].T
+
+
+def sorted_errors(values: np.ndarray, errors: np.ndarray) -> np.ndarray:
+    """Errors by rank: an uncertain small value may truly belong ahead of a larger one."""
+    above = np.sort(values + errors)[::-1] - values
+    below = values - np.sort(values - errors)[::-1]
+    return np.maximum(errors, np.maximum(above, below))

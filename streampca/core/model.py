@@ -1,0 +1,107 @@
+"""The frozen model: what a summary comes to, over all of the input's features."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from streampca.core.forms import Spectrum
+from streampca.core.options import Options
+from streampca.core.summary import Summary
+
+
+@dataclass(frozen=True)
+class Model:
+    """A fitted PCA. Features that were masked or not selected are NaN in `mean`, else 0."""
+
+    components: np.ndarray  # (k, features), orthonormal rows
+    variances: np.ndarray  # (k,)
+    variance_errors: np.ndarray  # (k,) how far each variance may be off
+    mean: np.ndarray  # (features,) subtracted if `center`; it fills gaps in any case
+    scaling: np.ndarray  # (features,) multiplies the centred features
+    weight: float  # rows, or the sum of their weights
+    total_variance: float
+    residual_variances: tuple[float, float]  # the discarded variances' sum, and sum of squares
+    floor: float  # singular values below this share of the first carry no signal
+    center: bool
+    whiten: bool
+    missing: str
+
+    @cached_property
+    def mask(self) -> np.ndarray:
+        """True for the features in use."""
+        return ~np.isnan(self.mean)
+
+    @cached_property
+    def inverse_deviations(self) -> np.ndarray:
+        """What whitens the scores: 0 for a component without signal, not amplified noise."""
+        signal = self.variances > np.maximum(
+            self.floor**2 * self.variances[0], self.variance_errors
+        )
+        return np.divide(1, np.sqrt(self.variances), out=np.zeros(len(signal)), where=signal)
+
+    @property
+    def variance_ratios(self) -> np.ndarray:
+        return self.variances / (self.total_variance or 1.0)
+
+    @cached_property
+    def id(self) -> str:
+        """A digest of all that decides the scores, which ties outputs to their model."""
+        digest = hashlib.sha256(repr((self.center, self.whiten, self.missing)).encode())
+        for array in (self.components, self.variances, self.mean, self.scaling):
+            digest.update(np.ascontiguousarray(array))
+        return digest.hexdigest()[:16]
+
+    def aligned_with(self, earlier: Model) -> Model:
+        """Flip the components that point against their counterparts in an earlier model."""
+        overlap = self.components @ earlier.components.T
+        nearest = overlap[np.arange(len(overlap)), np.abs(overlap).argmax(axis=1)]
+        signs = np.where(nearest < -0.1, -1.0, 1.0)
+        return replace(self, components=signs[:, None] * self.components)
+
+
+def build(summary: Summary, spectrum: Spectrum, width: int, options: Options) -> Model:
+    """The model over `width` features."""
+    k, freedom = len(spectrum.vectors), summary.freedom
+    variances, errors = spectrum.squares / freedom, spectrum.errors / freedom
+    total = float(summary.energy(options).sum() / freedom)
+    rest, unknown = variances[k : summary.rank], summary.rank - len(variances)
+    # Variances that were not computed are taken to be equal.
+    remainder = max(total - variances.sum(), 0.0) if unknown > 0 else 0.0
+    return Model(
+        components=spread(_signed(spectrum.vectors), width, options, 0.0),
+        variances=variances[:k],
+        variance_errors=errors,
+        mean=spread(np.where(summary.seen, summary.mean, np.nan), width, options, np.nan),
+        scaling=spread(summary.scaling(options), width, options, 0.0),
+        weight=summary.weight,
+        total_variance=total,
+        residual_variances=(
+            float(rest.sum() + remainder),
+            float(rest @ rest + remainder**2 / max(unknown, 1)),
+        ),
+        floor=options.tolerance(summary.coarse)[1],
+        center=bool(options.center),
+        whiten=bool(options.whiten),
+        missing=options.missing,
+    )
+
+
+def spread(values: np.ndarray, width: int, options: Options, rest: float) -> np.ndarray:
+    """Values of the selected columns, put among all features."""
+    if options.columns is None:
+        return values
+    full = np.full((*values.shape[:-1], width), rest)
+    full[..., options.columns] = values
+    return full
+
+
+def _signed(vectors: np.ndarray) -> np.ndarray:
+    """Make the largest loading positive; among those equal to within rounding, the first."""
+    sizes = np.abs(vectors)
+    largest = (sizes >= (1 - 1e-6) * sizes.max(axis=1, keepdims=True)).argmax(axis=1)
+    signs = np.sign(vectors[np.arange(len(vectors)), largest])
+    return np.multiply(vectors, signs[:, None], out=sizes)

@@ -1,0 +1,107 @@
+"""Summarising rows that are seen once, so that the method must be safe before they come."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from streampca.core import missing
+from streampca.core.blocks import Block, is_sparse
+from streampca.core.forms import Factor, Scatter
+from streampca.core.options import Options
+from streampca.core.summarize import Recipe, summarize
+from streampca.core.summary import Summary, merge
+
+
+@dataclass
+class Stream:
+    """A summary, and small batches held back until they are worth a product."""
+
+    options: Options
+    folded: Summary
+    rank: int | None = None  # Truncate to this many directions; None keeps the result exact.
+    planned: bool = False  # Whether `rank` has been settled.
+    held: list[tuple[np.ndarray, np.ndarray | None]] = field(default_factory=list)
+    held_rows: int = 0
+    _whole: Summary | None = None
+
+    @property
+    def rows(self) -> int:
+        return self.folded.rows + self.held_rows
+
+    def add(self, block: Block, weights: np.ndarray | None) -> None:
+        """Take in a batch. If it is refused, nothing has changed."""
+        height, width = block.shape
+        worthwhile = 2 * self.rank if self.rank else min(max(256, 2 * width), 2**23 // width)
+        # Only what cannot fail later may wait: dense, finite rows beside a summary without masks.
+        if (
+            self.held_rows + height < worthwhile
+            and not is_sparse(block)
+            and (self.folded.seen.all() or not self.folded.seen.any())
+            and not missing.has_gaps(block)
+            and (block.dtype.itemsize < 8 or not height or np.abs(block).max() < 1e150)
+        ):
+            if height:
+                self.held.append((block.copy(), None if weights is None else weights.copy()))
+                self.held_rows, self._whole = self.held_rows + height, None
+            return
+        self.folded = self._with([*self.held, (block, weights)])
+        self.held, self.held_rows, self._whole = [], 0, None
+
+    def summary(self) -> Summary:
+        """All rows so far. Asking does not change how later rows are folded."""
+        if self._whole is None:
+            self._whole = self._with(self.held)
+        return self._whole
+
+    def copy(self) -> Stream:
+        return replace(self, held=list(self.held))
+
+    def _with(self, batches: list[tuple[Block, np.ndarray | None]]) -> Summary:
+        summary = self.folded
+        if len(batches) > 1 and (is_sparse(batches[-1][0]) or len(batches[-1][0]) > self.held_rows):
+            summary, batches = self._absorb(summary, *_stacked(batches[:-1])), batches[-1:]
+        return self._absorb(summary, *_stacked(batches)) if batches else summary
+
+    def _absorb(self, summary: Summary, block: Block, weights: np.ndarray | None) -> Summary:
+        options, solver = self.options, self.options.solver
+
+        def plus(earlier: Summary, recipe: Recipe) -> Summary:
+            return merge(earlier, summarize(block, summary.rows, weights, options, recipe), options)
+
+        if solver == "covariance":
+            return plus(summary.as_scatter(), Recipe())
+        exact = self.rank is None and not (isinstance(summary.form, Factor) and summary.form.rank)
+        if solver == "auto" and exact and summary.used + block.shape[0] > len(summary.seen):
+            trial = plus(summary.as_scatter(), Recipe())
+            if _well_conditioned(trial, options):
+                return trial
+        return plus(summary.as_factor(), Recipe("svd", rank=self.rank))
+
+
+def _stacked(batches: list[tuple[Block, np.ndarray | None]]) -> tuple[Block, np.ndarray | None]:
+    if len(batches) == 1:
+        return batches[0]
+    block = np.concatenate([rows for rows, _ in batches])
+    if all(weights is None for _, weights in batches):
+        return block, None
+    return block, np.concatenate([np.ones(len(x)) if w is None else w for x, w in batches])
+
+
+def _well_conditioned(summary: Summary, options: Options) -> bool:
+    """Whether rounding is small beside the scatter in every direction.
+
+    Later rows only add to the scatter, so what passes now keeps the tolerance for good.
+    """
+    if not isinstance(summary.form, Scatter):
+        return summary.form is None
+    tol, _ = options.tolerance(summary.coarse)
+    matrix = summary.form.matrix.copy()
+    constant = (summary.squares == 0) & (summary.rounding == 0)
+    matrix.flat[:: len(matrix) + 1] += constant - 4 * summary.rounding / tol
+    try:
+        np.linalg.cholesky(matrix)
+    except np.linalg.LinAlgError:
+        return False
+    return True

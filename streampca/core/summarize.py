@@ -1,0 +1,227 @@
+"""From a block of rows to its summary. Nearly all of a fit's arithmetic happens here."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+
+from streampca.core import missing, sparse
+from streampca.core.blocks import Block, is_coarse, is_sparse, rough_mean, shifted_tiles, tile_rows
+from streampca.core.forms import Factor, Form, Product, Scatter
+from streampca.core.options import Options
+from streampca.core.summary import Summary, merge
+
+#: How far a BLAS product may be off, as a share of its diagonal. Rounding is worst for columns
+#: with few distinct values, where it does not cancel; this is four deviations of that case.
+ROUNDING = {"float32": 1.2e-5, "float64": 2.3e-14}
+
+# Above this share of stored values, dense products beat sparse ones.
+_SPARSE_BELOW = 0.2
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to summarise: the solver's form of the scatter, and the dtype of the products."""
+
+    solver: str = "covariance"
+    precision: str = "float64"
+    rank: int | None = None  # svd: truncate to this many directions.
+    probe: np.ndarray | None = None  # krylov: the rows to multiply by the scatter.
+    means: np.ndarray | None = None  # What fills scattered NaN.
+
+    def piece_rows(self, width: int) -> int:
+        """Rows that share one shift. A larger block is summarised in pieces."""
+        if self.solver == "covariance":
+            return max(2**23 // width, 8 * width) if width > 256 else 2**15
+        if self.solver == "krylov":
+            return max(2**23 // width, 256)
+        return (
+            2 * self.rank if self.rank else max(2**18 // width, min(4 * width, 2**24 // width), 1)
+        )
+
+
+def summarize(
+    block: Block, start: int, weights: np.ndarray | None, options: Options, recipe: Recipe
+) -> Summary:
+    """Summarise a block whose first row is row `start` of the data."""
+    block = options.select(block)
+    height, width = block.shape
+    step = recipe.piece_rows(width)
+    if is_sparse(block) and recipe.solver != "svd":
+        step = max(height, 1)
+    pieces = (
+        _piece(
+            block if height <= step else block[first : first + step],
+            start + first,
+            None if weights is None else weights[first : first + step],
+            options,
+            recipe,
+        )
+        for first in range(0, max(height, 1), step)
+    )
+    return reduce(partial(merge, options=options, independent=True), pieces).compact(options)
+
+
+def _piece(
+    block: Block, start: int, weights: np.ndarray | None, options: Options, recipe: Recipe
+) -> Summary:
+    """Set aside rows without weight or values, then take the sums of the rest."""
+    height, width = block.shape
+    rows, seen, coarse = np.arange(start, start + height), np.ones(width, bool), block.dtype
+    counts, imputed = weights, False
+    if options.half_life:
+        weights = options.decay(height) * (1 if counts is None else counts)
+    if counts is not None and not counts.all():
+        block, rows = block[counts > 0], rows[counts > 0]
+    if not len(rows):
+        return Summary.empty(width, height)
+
+    def attempt(recipe: Recipe) -> _Sums | None:
+        kept = None if weights is None else weights[rows - start]
+        with np.errstate(all="ignore"):
+            return _sums(block, kept, start, options, recipe)
+
+    # The sums reveal NaN and inf, so clean data is never scanned for them.
+    if (sums := attempt(recipe)) is None and missing.has_gaps(block):
+        block, keep, seen = missing.clean(block, rows, options, recipe.means)
+        rows, imputed = rows[keep], recipe.means is not None
+        if not len(rows):
+            return replace(Summary.empty(width, height), seen=seen)
+        sums = attempt(recipe)
+    if sums is None:  # The squares are out of float32's range.
+        sums = attempt(recipe := replace(recipe, precision="float64"))
+    if sums is None:
+        raise missing.BadValue(
+            "has values from row {row} on whose squares overflow float64. Rescale them.", start
+        )
+    return Summary(
+        rows=height,
+        first=int(rows[0]),
+        used=len(rows),
+        count=float(len(rows) if counts is None else counts[rows - start].sum()),
+        weight=sums.weight,
+        origin=sums.shift,
+        offset=sums.offset,
+        squares=np.maximum(sums.squares - sums.weight * sums.offset**2, 0),
+        seen=seen,
+        rounding=sums.squares * (0 if recipe.solver == "svd" else ROUNDING[recipe.precision]),
+        precision=recipe.precision,
+        coarse=is_coarse(coarse),
+        imputed=imputed,
+        form=sums.form if sums.weight else None,
+    )
+
+
+@dataclass(frozen=True)
+class _Sums:
+    weight: float
+    shift: np.ndarray
+    offset: np.ndarray  # The mean of the shifted rows.
+    squares: np.ndarray  # Of the shifted rows.
+    form: Form  # Centred.
+
+
+def _sums(
+    block: Block, weights: np.ndarray | None, start: int, options: Options, recipe: Recipe
+) -> _Sums | None:
+    """Shift, multiply, and correct for the rest of the mean. None if anything is not finite."""
+    height, width = block.shape
+    weight = float(height if weights is None else weights.sum())
+    # Shift first: X'X - n * mean**2 cancels to nothing when the mean dwarfs the spread.
+    shift, spread = rough_mean(block, weights)
+    if not np.isfinite(spread).all():
+        return None
+    if recipe.solver == "svd":
+        return _factor(block, weights, weight, shift, recipe.rank)
+
+    # Repeating data would round the same way in every piece. A shift that varies with the
+    # position makes those errors independent, so that they grow as a square root.
+    shift += spread * ((start * 0.6180339887498949) % 1 - 0.5) / 4
+    tiles: Iterable[tuple[slice, Block]]
+    if is_sparse(block) and block.nnz < _SPARSE_BELOW * height * width:
+        tile, shift = sparse.shifted(block, shift)
+        tiles = [(slice(None), tile)]
+    else:
+        shift = shift.astype(np.result_type(block.dtype, recipe.precision))
+        rows = tile_rows(width) if recipe.probe is not None else max(tile_rows(width), 4 * width)
+        tiles = shifted_tiles(block, shift, recipe.precision, rows)
+    total = np.zeros(width)
+    weighted = _weighted(tiles, weights, total)
+    product, squares = _gram(weighted) if recipe.probe is None else _probed(weighted, recipe)
+    if not (np.isfinite(total).all() and np.isfinite(squares).all()):
+        return None
+    if recipe.precision == "float32" and _underflows(block, shift, squares, options):
+        return None
+
+    offset = total / (weight or 1)
+    root = offset * np.sqrt(weight)
+    product -= np.multiply.outer(root if recipe.probe is None else recipe.probe @ root, root)
+    form = Scatter(product) if recipe.probe is None else Product(recipe.probe, product)
+    return _Sums(weight, shift.astype(np.float64), offset, squares, form)
+
+
+def _weighted(
+    tiles: Iterable[tuple[slice, Block]], weights: np.ndarray | None, total: np.ndarray
+) -> Iterator[Block]:
+    """Scale each row by the root of its weight, and add the weighted column sums to `total`."""
+    for span, tile in tiles:
+        roots = np.ones(tile.shape[0], tile.dtype)
+        if weights is not None:
+            roots[:] = np.sqrt(weights[span])
+            if is_sparse(tile):
+                tile.data *= np.repeat(roots, np.diff(tile.indptr))
+            else:
+                tile *= roots[:, None]
+        total += roots @ tile
+        yield tile
+
+
+def _gram(tiles: Iterable[Block]) -> tuple[np.ndarray, np.ndarray]:
+    total: Any = None
+    for tile in tiles:
+        product = sparse.gram(tile) if is_sparse(tile) else tile.T @ tile
+        total = np.asarray(product, np.float64) if total is None else np.add(total, product, total)
+    return total, total.diagonal().copy()
+
+
+def _probed(tiles: Iterable[Block], recipe: Recipe) -> tuple[np.ndarray, np.ndarray]:
+    assert recipe.probe is not None
+    probe = recipe.probe.astype(recipe.precision, copy=False)
+    total, squares = np.zeros(probe.shape), np.zeros(probe.shape[1])
+    for tile in tiles:
+        total += (tile @ probe.T).T @ tile
+        if is_sparse(tile):
+            squares += np.bincount(tile.indices, tile.data**2, len(squares))
+        else:
+            squares += np.einsum("ij,ij->j", tile, tile)
+    return total, squares if np.isfinite(total.sum()) else squares + np.nan
+
+
+def _factor(
+    block: Block, weights: np.ndarray | None, weight: float, shift: np.ndarray, rank: int | None
+) -> _Sums | None:
+    """The centred rows are their own factor."""
+    [(_, rows)] = shifted_tiles(block, shift, np.float64, block.shape[0])
+    offset = (np.ones(len(rows)) if weights is None else weights) @ rows / (weight or 1)
+    rows -= offset
+    if weights is not None:
+        rows *= np.sqrt(weights)[:, None]
+    squares = np.einsum("ij,ij->j", rows, rows) + weight * offset**2
+    if not np.isfinite(squares).all():
+        return None
+    return _Sums(weight, shift, offset, squares, Factor(rows, rank, np.zeros(len(shift))))
+
+
+def _underflows(block: Block, shift: np.ndarray, squares: np.ndarray, options: Options) -> bool:
+    """Whether a column that matters has values whose squares vanished in float32."""
+    tiny = squares < 1e-20
+    rescaled = options.standardize or options.feature_weights is not None
+    if not tiny.any() or not (rescaled or squares.max() < 1e-5):
+        return False
+    if is_sparse(block):
+        return bool((block.data != shift[block.indices])[tiny[block.indices]].any())
+    return bool((block[:, tiny] != shift[tiny]).any())

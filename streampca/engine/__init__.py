@@ -1,0 +1,1 @@
+"""The plan of a job, and the only code that builds Dask graphs."""

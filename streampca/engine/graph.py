@@ -1,0 +1,230 @@
+"""One pass over the data as a Dask graph: tasks fold blocks, and results merge in a fixed tree.
+
+The tree depends on the number of tasks alone, so results are the same to the bit however many
+workers run it. It is run in rounds of a few seconds. Between rounds, what is done is a handful of
+whole subtrees, which is all that a checkpoint has to hold.
+"""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial, reduce
+from typing import Any, Protocol
+
+import numpy as np
+
+from streampca.core.blocks import Block
+from streampca.engine.machine import Machine, one_blas_thread
+from streampca.engine.plan import Pass
+from streampca.sources.rows import Rows
+
+log = logging.getLogger("streampca")
+
+ROUND_SECONDS = 1.5
+# The most of a job's time that saving checkpoints may take.
+_CHECKPOINT_SHARE = 0.02
+
+Work = Callable[[Block, int], Any]
+Merge = Callable[[Any, Any], Any]
+Span = tuple[int, int]
+
+
+class Checkpoints(Protocol):
+    def load(self, key: str) -> Any: ...
+    def save(self, key: str, state: Any) -> None: ...
+
+
+@dataclass
+class _Job:
+    """What every task of a pass shares."""
+
+    rows: Rows | None
+    side: int
+    work: Work
+    merge: Merge
+    kept: dict[tuple[int, int, int], Block]
+    keep: bool
+
+    def fold(self, cuts: list[int], given: Block = None) -> Any:
+        return reduce(self.merge, (self._block(a, b, given) for a, b in itertools.pairwise(cuts)))
+
+    def _block(self, start: int, stop: int, block: Block) -> Any:
+        key = (self.side, start, stop)
+        if block is None:
+            block = self.kept.get(key) if self.keep else self.kept.pop(key, None)
+        if block is None:
+            assert self.rows is not None
+            block = self.rows.read(self.side, start, stop)
+        if self.keep:
+            self.kept[key] = block
+        return self.work(block, start)
+
+
+def _task(cuts: list[int], job: _Job, given: Block = None) -> Any:
+    with one_blas_thread:
+        return job.fold(cuts, given)
+
+
+def _merge(job: _Job, left: Any, right: Any) -> Any:
+    with one_blas_thread:
+        return job.merge(left, right)
+
+
+def _both(work: Work, witness: Any, side: int, block: Block, start: int) -> tuple[Any, Any]:
+    return work(block, start), witness(side, block, start)
+
+
+def _pairwise(merge: Merge, left: tuple[Any, Any], right: tuple[Any, Any]) -> tuple[Any, Any]:
+    return merge(left[0], right[0]), left[1] + right[1]
+
+
+def _constant(value: Any) -> Any:
+    return value
+
+
+@dataclass
+class Runner:
+    """Runs the passes of one job over one set of rows."""
+
+    rows: Rows
+    machine: Machine
+    checkpoints: Checkpoints | None = None
+    kept: dict[tuple[int, int, int], Block] = field(default_factory=dict)
+    # `witness(side, block, start)` is summed over the first named pass, which saves it a read.
+    witness: Callable[[int, Block, int], np.ndarray] | None = None
+    witnessed: np.ndarray | None = None
+
+    def fold(
+        self,
+        division: Pass,
+        work: Work,
+        merge: Merge,
+        *,
+        label: str | None = None,
+        key: str | None = None,
+        keep: bool = False,
+    ) -> Any:
+        """`merge` of `work(block, start)` over all blocks, in order.
+
+        `label` names the pass in progress reports. `key` names its result in checkpoints, and must
+        differ whenever the result may. `keep` leaves the blocks in memory for the next pass.
+        """
+        if key and self.witness and self.witnessed is None:
+            work, merge = (
+                partial(_both, work, self.witness, division.side),
+                partial(_pairwise, merge),
+            )
+            result, self.witnessed = self._fold(division, work, merge, label, f"{key} +", keep)
+            return result
+        return self._fold(division, work, merge, label, key, keep)
+
+    def _fold(
+        self,
+        division: Pass,
+        work: Work,
+        merge: Merge,
+        label: str | None,
+        key: str | None,
+        keep: bool,
+    ) -> Any:
+        rows, shared = self.rows, self.machine.shares_memory
+        job = _Job(
+            None if rows.is_lazy else rows, division.side, work, merge, self.kept, keep and shared
+        )
+        if division.tasks == 1 and not rows.is_lazy and (shared or rows.resident):
+            return job.fold(division.cuts.tolist())  # A graph would take longer than the work.
+
+        checkpoints = self.checkpoints if key else None
+        key = f"{key} {division.side} {division.tasks} {np.diff(division.cuts).tolist()}"
+        saved = checkpoints.load(key) if checkpoints else None
+        done: dict[Span, Any] = {(a, b): value for a, b, value in saved or ()}
+        total, reached = division.tasks, max((b for _, b in done), default=0)
+        if reached:
+            log.info("%s: resuming from %d%%", label, 100 * reached // total)
+        # Rounds would compute again whatever a lazy array's blocks have in common.
+        in_rounds = not rows.is_lazy and (checkpoints or log.isEnabledFor(logging.INFO))
+        least = 8 * division.workers
+        size, unsaved, save_cost = least if in_rounds else total, 0.0, 0.0
+        while reached < total:
+            _progress(label, reached, total)
+            began, goal = time.monotonic(), reached + size
+            goal = total if total - goal < least else goal
+            done = self._round(division, job, done, goal)
+            took = time.monotonic() - began
+            size = max(least, int((goal - reached) * ROUND_SECONDS / max(took, 1e-3)))
+            reached, unsaved = goal, unsaved + took
+            if checkpoints and unsaved > max(ROUND_SECONDS / 3, save_cost / _CHECKPOINT_SHARE):
+                began = time.monotonic()
+                checkpoints.save(key, [(*span, value) for span, value in done.items()])
+                unsaved, save_cost = 0.0, time.monotonic() - began
+        _progress(label, total, total)
+        return done[0, total]
+
+    def _round(
+        self, division: Pass, job: _Job, done: dict[Span, Any], goal: int
+    ) -> dict[Span, Any]:
+        """Extend the finished subtrees to cover the first `goal` tasks."""
+        name, cuts = f"streampca-{uuid.uuid4().hex}", division.cuts
+        graph: dict[Any, Any] = {name: (partial(_constant, job),)}
+        lazy = self._lazy_blocks(division, graph) if self.rows.is_lazy else {}
+
+        def node(first: int, last: int) -> Any:
+            key = (name, first, last)
+            if (first, last) in done:
+                graph[key] = (partial(_constant, done[first, last]),)
+            elif last - first > 1:
+                middle = _middle(first, last)
+                graph[key] = (_merge, name, node(first, middle), node(middle, last))
+            else:
+                low, high = (task * (len(cuts) - 1) // division.tasks for task in (first, last))
+                given = [lazy[first]] if first in lazy else []
+                graph[key] = (partial(_task, cuts[low : high + 1].tolist()), name, *given)
+            return key
+
+        spans = list(_subtrees(0, division.tasks, goal))
+        fresh = [span for span in spans if span not in done]
+        keys = [node(*span) for span in fresh]
+        values = done | dict(zip(fresh, self._compute(graph, keys, division.workers), strict=True))
+        return {span: values[span] for span in spans}
+
+    def _lazy_blocks(self, division: Pass, graph: dict[Any, Any]) -> dict[int, Any]:
+        """Add a Dask array's own graph, and return the key of each block not kept in memory."""
+        side, cuts = division.side, division.cuts.tolist()
+        whole = np.union1d(cuts, [self.rows.shape[side]])
+        blocks = self.rows.lazy(side, whole).to_delayed().ravel()
+        graph.update(blocks[0].__dask_graph__())
+        spans = enumerate(itertools.pairwise(cuts))
+        return {i: blocks[i].key for i, (a, b) in spans if (side, a, b) not in self.kept}
+
+    def _compute(self, graph: dict[Any, Any], keys: list[Any], workers: int) -> Any:
+        if self.machine.get is not None:
+            return self.machine.get(graph, keys)
+        import dask.threaded
+
+        # With a pool of our own, no task is still writing once a failure is reported.
+        with one_blas_thread, ThreadPoolExecutor(workers) as pool:
+            return dask.threaded.get(graph, keys, pool=pool)
+
+
+def _middle(first: int, last: int) -> int:
+    return first + 2 ** ((last - first - 1).bit_length() - 1)
+
+
+def _subtrees(first: int, last: int, goal: int) -> Iterator[Span]:
+    """The largest subtrees of `first:last` that lie within the first `goal` tasks."""
+    if last <= goal:
+        yield first, last
+    elif first < goal:
+        yield from _subtrees(first, middle := _middle(first, last), goal)
+        yield from _subtrees(middle, last, goal)
+
+
+def _progress(label: str | None, done: int, total: int) -> None:
+    if label:
+        log.info("%s: %d%%", label, 100 * done // total, extra={"progress": (label, done, total)})

@@ -1,0 +1,156 @@
+"""What there is to compute with: Dask's active scheduler, its workers and their memory."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from numbers import Real
+from typing import Any
+
+from streampca.errors import InputError, require
+
+#: The interpreter with NumPy, SciPy, Dask, Zarr and Matplotlib loaded.
+BASE_BYTES = 220_000_000
+_DEFAULT_SHARE = 0.5
+# distributed pauses a worker at 80% of its limit, and starts to spill at 60%.
+_WORKER_SHARE = 0.6
+
+
+@dataclass(frozen=True)
+class Machine:
+    """The resources that a plan divides."""
+
+    budget: int  # Bytes for this process.
+    threads: int  # Tasks that can run at once.
+    task_budget: int | None = None  # Bytes for each task, if tasks run in other processes.
+    get: Any = None  # The scheduler, if it is not our own pool of threads.
+
+    @classmethod
+    def current(cls, memory: Any, workers: int | None = None) -> Machine:
+        if workers is not None and not (isinstance(workers, int) and workers >= 1):
+            raise InputError(f"`workers={workers!r}` is not valid: give a count from 1.")
+        budget = int(_DEFAULT_SHARE * total_memory()) if memory is None else parse_bytes(memory)
+        dask = sys.modules.get("dask")
+        if dask is None and "DASK_SCHEDULER" not in os.environ:  # Nobody can have chosen one.
+            return cls(budget, workers or _cores())
+        import dask.base
+        import dask.local
+        import dask.threaded
+
+        get, threads = dask.base.get_scheduler(), workers or dask.config.get("num_workers", None)
+        if get in (None, dask.threaded.get, dask.local.get_sync):
+            return cls(budget, 1 if get is dask.local.get_sync else threads or _cores())
+        if not hasattr(client := getattr(get, "__self__", None), "scheduler_info"):
+            threads = threads or _cores()
+            return cls(budget, threads, budget // threads - BASE_BYTES, get)
+        found = client.scheduler_info(n_workers=-1)["workers"].values()
+        each = [
+            (
+                min(
+                    _WORKER_SHARE * (w["memory_limit"] or float("inf")),
+                    budget if memory or not w["memory_limit"] else float("inf"),
+                )
+                - BASE_BYTES
+            )
+            / w["nthreads"]
+            for w in found
+        ]
+        threads = sum(worker["nthreads"] for worker in found)
+        return cls(budget, max(threads, 1), int(min(each, default=budget - BASE_BYTES)), get)
+
+    @property
+    def shares_memory(self) -> bool:
+        return self.get is None
+
+
+@contextmanager
+def scheduler_at(address: str | None) -> Iterator[None]:
+    """Make a dask.distributed scheduler the active one."""
+    if address is None:
+        yield
+        return
+    with require("distributed", "distributed").Client(address):
+        yield
+
+
+@cache
+def total_memory() -> int:
+    """What the machine has, or the container's limit if that is less."""
+    import psutil
+
+    limits = [psutil.virtual_memory().total]
+    folders = ["", "/memory"]
+    try:  # A batch system such as Slurm sets the limit on a group below the root.
+        with open("/proc/self/cgroup") as file:
+            for line in file:
+                _, controllers, path = line.strip().split(":", 2)
+                while controllers in ("", "memory") and path != "/":
+                    folders.append(f"/{controllers}{path}")
+                    path = os.path.dirname(path)
+    except OSError:
+        pass
+    for folder in folders:
+        for name in ("memory.max", "memory.limit_in_bytes"):
+            try:
+                with open(f"/sys/fs/cgroup{folder}/{name}") as file:
+                    limits.append(int(file.read()))
+            except (OSError, ValueError):  # Absent, or "max".
+                pass
+    return min(limits)
+
+
+@cache
+def _cores() -> int:
+    from dask.system import CPU_COUNT
+
+    return int(CPU_COUNT)
+
+
+def parse_bytes(memory: Any) -> int:
+    from dask.utils import parse_bytes as parse
+
+    try:
+        size = int(float(memory)) if isinstance(memory, Real) else parse(memory)
+    except (ValueError, AttributeError, OverflowError):
+        size = 0
+    if size <= 1:
+        raise InputError(f"`memory={memory!r}` is not a size. Give one like `memory='2GB'`.")
+    return size
+
+
+def format_bytes(size: float) -> str:
+    """Rounded up, so that a budget of this size is enough."""
+    return f"{-(-size // 10**8) / 10:g}GB" if size > 1e9 else f"{-(-size // 10**6):g}MB"
+
+
+class _OneBlasThread:
+    """Limits BLAS while any task of this process runs, since the setting is process-wide."""
+
+    def __init__(self) -> None:
+        self._lock, self._users = threading.Lock(), 0
+        self._controller: Any = None
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if self._controller is None:
+                import scipy.linalg  # noqa: F401  (its BLAS must be loaded to be found)
+                from threadpoolctl import ThreadpoolController
+
+                self._controller = ThreadpoolController().select(user_api="blas")
+            if not self._users:
+                self._limit = self._controller.limit(limits=1)
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._limit.restore_original_limits()
+
+
+one_blas_thread = _OneBlasThread()

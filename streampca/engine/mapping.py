@@ -1,0 +1,88 @@
+"""Applying a function to every block of rows: at once in memory, or as a lazy Dask array."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from streampca.core.blocks import Block
+from streampca.engine.graph import Runner
+from streampca.engine.machine import Machine, one_blas_thread
+from streampca.engine.plan import plan_rows
+from streampca.sources.arrays import as_block
+from streampca.sources.rows import Rows
+
+RowFunction = Callable[[Block, int], np.ndarray]
+
+
+def map_rows(
+    rows: Rows, function: RowFunction, empty: np.ndarray, machine: Machine, model_bytes: int
+) -> Any:
+    """`function(block, start)` for all rows, shaped as the sample axes then `empty.shape[1:]`."""
+    tail, shape = empty.shape[1:], rows.sample_shape
+    if not rows.shape[0]:
+        return empty.reshape(*shape, *tail)
+    division, chunk = plan_rows(rows, machine, model_bytes, 8 * int(np.prod(tail)))
+    if rows.resident:
+        result = np.empty((rows.shape[0], *tail), empty.dtype)
+
+        def write(block: Block, start: int) -> None:
+            result[start : start + block.shape[0]] = function(block, start)
+
+        # Sending memory to a cluster and back would take longer than the work.
+        local = Runner(rows, Machine(machine.budget, machine.threads))
+        with rows.placing_errors():
+            local.fold(division, write, lambda *_: None)
+        return result.reshape(*shape, *tail)
+
+    import dask.array as da
+
+    if rows.is_lazy:
+        flat = map_dask(rows.lazy(0, rows.edges(0)), function, empty)
+        return flat.reshape(*shape, *tail)
+    chunks = da.core.normalize_chunks((*chunk, *tail), (*shape, *tail))
+    work = partial(_read_and_apply, rows, function, chunk)
+    return da.map_blocks(
+        work, chunks=chunks, meta=np.empty((0,) * len(chunks), empty.dtype), name=_name()
+    )
+
+
+def map_dask(array: Any, function: RowFunction, empty: np.ndarray) -> Any:
+    """The same for a 2-D Dask array, whose number of rows may be unknown."""
+    array = array if array.numblocks[1] == 1 else array.rechunk({1: -1})
+    starts = np.nan_to_num(np.cumsum([0, *array.chunks[0]])).astype(np.int64)
+    return array.map_blocks(
+        partial(_apply, function, starts),
+        chunks=(array.chunks[0], *empty.shape[1:]),
+        drop_axis=[] if empty.ndim == 2 else 1,
+        meta=empty,
+        name=_name(),
+    )
+
+
+def _name() -> str:
+    # Naming the layer spares Dask from hashing the model and the source.
+    return f"streampca-{uuid.uuid4().hex}"
+
+
+def _apply(
+    function: RowFunction, starts: np.ndarray, block: Any, block_id: Any = None
+) -> np.ndarray:
+    with one_blas_thread:
+        return function(as_block(block), int(starts[block_id[0]]))
+
+
+def _read_and_apply(
+    rows: Rows, function: RowFunction, chunk: tuple[int, ...], block_id: Any = None
+) -> np.ndarray:
+    shape = rows.sample_shape
+    corner = [index * size for index, size in zip(block_id, chunk, strict=False)]
+    box = [min(size, length - at) for size, length, at in zip(chunk, shape, corner, strict=True)]
+    start = int(np.ravel_multi_index(corner, shape))
+    with one_blas_thread, rows.placing_errors():
+        result = function(rows.read(0, start, start + int(np.prod(box))), start)
+    return result.reshape(*box, *result.shape[1:])

@@ -1,0 +1,154 @@
+"""The whole chain in two reads of the data, doing on a rerun only what is needed."""
+
+from __future__ import annotations
+
+import json
+import logging
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from streampca.core import limits
+from streampca.core.forms import Spectrum
+from streampca.core.options import Options
+from streampca.errors import InputError
+from streampca.jobs import inputs, scoring
+from streampca.jobs.applying import write_report
+from streampca.jobs.learning import Lesson, lesson_for
+from streampca.jobs.result import Result
+from streampca.jobs.settings import Settings, split
+from streampca.location import Location, PathLike
+from streampca.sources.rows import Rows
+from streampca.storage import model_file, record
+from streampca.storage.model_file import Fit
+from streampca.storage.outputs import ERRORS, MODEL, PAGE, REPORT, RUN, SCORES, claim
+
+log = logging.getLogger("streampca")
+
+
+def run(source: Any, out: PathLike, **keywords: Any) -> Result:
+    """Fit, project and report, into the folder `out`."""
+    given, settings = split("run", keywords)
+    rows, options = inputs.for_fitting(source, given, settings)
+    folder, total = Location.of(out), rows.shape[0]
+    with inputs.machine_for(given, settings) as machine:
+        # Both passes are planned now, so that a job that cannot fit is refused before any read.
+        plan = Lesson(rows, options).plans(machine)[0].describe()
+        second = scoring.plan_scoring(rows, machine, min(options.count or 100, *rows.shape))[0]
+        plan |= {
+            "passes": plan["passes"] + 1,
+            "projected_peak": max(plan["projected_peak"], second.peak),
+        }
+        if settings.dry_run:
+            return Result("run", total, plan=plan)
+        with claim(folder, RUN, inputs.locations(rows), whole=True) as outputs:
+            fit, new = _reusable(folder / MODEL, rows, options)
+            if fit is not None and not new and (content := _current(folder, fit, rows, settings)):
+                return Result.of("run", total, fit, content)
+            count = total if fit is None else sum(b - a for a, b in new)
+            if fit is None or new:
+                lesson = (
+                    Lesson(rows, options) if fit is None else lesson_for(fit, rows, new, options)
+                )
+                fit = lesson.learn(machine, outputs.checkpoints)
+                if lesson.prior is not None and not fit.accurate:
+                    log.info("The stored summary is not accurate enough any more; fitting again.")
+                    fit = Lesson(rows, options, start=lesson.prior).learn(
+                        machine, outputs.checkpoints
+                    )
+            done = scoring.score(rows, fit.checked().model, machine, outputs, SCORES, ERRORS)
+            assert done.statistics is not None
+            calibrated = limits.calibrated(
+                fit.model, done.statistics, settings.confidence or limits.CONFIDENCE
+            )
+            model_file.save(replace(fit, limits=calibrated), outputs.file(MODEL))
+            content = write_report(fit, rows, done, calibrated, settings, outputs, training=True)
+            written = outputs.commit()
+    return Result.of(
+        "run", total, fit, content, rows_fitted=count, rows_scored=total, outputs=written, plan=plan
+    )
+
+
+def _reusable(
+    place: Location, rows: Rows, options: Options
+) -> tuple[Fit | None, list[tuple[int, int]]]:
+    """The saved model, if it is of some of these rows with these options, and the rows it lacks."""
+    if not place.exists():
+        return None, []
+    fit = model_file.load(place)
+    differing = set(options.differences(fit.options)) - {"memory", "sample_axes"}
+    try:
+        if fit.record is None or fit.set_aside or record.Witness.of(rows) is None:
+            raise InputError("Which rows the saved model holds is not known.")
+        if differing - {"n_components", "whiten"} or (
+            differing and isinstance(fit.summary.form, Spectrum)
+        ):
+            raise InputError(f"The saved model has other options: {', '.join(sorted(differing))}.")
+        fit.layout.features.check_same(rows.features, rows.name, "the saved model")
+        held = record.verified(fit.record, rows)
+        new = record.unseen(held, rows)
+        # With forgetting, the order of the rows matters as well.
+        in_order = options.half_life is None or record.is_prefix(held, rows)
+        if record.size(held) + sum(b - a for a, b in new) != rows.shape[0] or not in_order:
+            raise InputError("The saved model holds other rows than these.")
+        fit = replace(fit, record=held)
+        if differing and not new and not (fit := fit.recut(options)).accurate:
+            raise InputError("The saved summary is not accurate enough for these components.")
+    except InputError as reason:
+        log.info("Fitting anew. %s", str(reason).split(". ")[0].rstrip(".") + ".")
+        return None, []
+    return fit, new
+
+
+def _current(folder: Location, fit: Fit, rows: Rows, settings: Settings) -> dict[str, Any] | None:
+    """The report, if every output is that of this model, these rows and these settings."""
+    if not all((folder / name).exists() for name in (PAGE, REPORT)):
+        return None
+    try:
+        with (folder / REPORT).open() as file:
+            content = json.load(file)
+    except ValueError:
+        return None
+    gates, confidence = content["gates"], settings.confidence or limits.CONFIDENCE
+    made = (
+        content["model_id"],
+        content["training"],
+        content["limits"]["confidence"],
+        gates["max_error"],
+        gates["max_flagged"],
+    )
+    if made != (fit.model.id, True, confidence, settings.max_error, settings.max_flagged):
+        return None
+    whole = all(
+        scoring.rows_held(folder / name, fit.model, rows) == rows.shape[0]
+        for name in (SCORES, ERRORS)
+    )
+    return content if whole else None
+
+
+def demo(out: PathLike = "streampca-demo") -> Result:
+    """Make 50,000 noisy spectra with five odd ones among them, and run the chain on them."""
+    import zarr
+
+    data = Location.of(out) / "data.zarr"
+    with claim(Location.of(out), RUN, [data], whole=True):
+        made = {"demo": "Generated by streampca."}
+        if data.exists() and dict(zarr.open(data.url, mode="r").attrs) != made:
+            raise InputError(f"{data} exists and is not the demo's data. Choose another folder.")
+        random, axis = np.random.default_rng(0), np.linspace(0, 1, 120)
+        peaks = np.exp(-(((axis - np.linspace(0.1, 0.9, 6)[:, None]) / 0.07) ** 2))
+        values = 10 + (random.standard_normal((50_000, 6)) * [6, 4, 3, 2, 1.5, 1]) @ peaks
+        values += 0.1 * random.standard_normal(values.shape)
+        odd = [777, 12_345, 23_456, 34_567, 45_678]
+        for row, feature in zip(odd, range(15, 120, 21), strict=True):
+            values[row, feature : feature + 3] += 3
+        zarr.create_array(
+            data.url,
+            data=values.astype(np.float32),
+            chunks=(5000, 120),
+            attributes=made,
+            overwrite=True,
+        )
+    log.info("Made %s, with spikes planted in rows %s.", data, ", ".join(map(str, odd)))
+    return run(data.name, out, n_components=6)

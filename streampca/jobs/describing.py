@@ -1,0 +1,65 @@
+"""What streampca understands of a model file or a source."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from streampca.jobs.settings import split
+from streampca.location import Location
+from streampca.reporting.numbers import options_in_words
+from streampca.sources.opening import is_path, open_sources
+from streampca.sources.rows import Rows
+from streampca.storage import model_file
+
+
+def info(path: Any, **keywords: Any) -> dict[str, Any]:
+    """Describe a model or some data, without reading any values."""
+    given, settings = split("info", keywords)
+    first = path[0] if isinstance(path, list | tuple) and len(path) == 1 else path
+    if is_path(first) and (place := Location.of(first)).exists() and model_file.is_model(place):
+        return _model(place)
+    sources = open_sources(path, settings.variable, "fill")
+    rows = Rows.of(sources, given.get("sample_axes", 0))
+    source, part = sources[0], rows.parts[0]
+    chunks = source.chunks and [
+        int(np.diff(source.edges(a)).max(initial=0)) if isinstance(c, np.ndarray) else c
+        for a, c in enumerate(source.chunks)
+    ]
+    names = rows.features.names
+    return {
+        "sources": [each.name for each in sources],
+        "shape": list(source.shape),
+        "dtype": str(source.dtype),
+        "chunks": chunks,
+        "sample_axes": list(part.axes[0]),
+        "rows": rows.shape[0],
+        "features": rows.shape[1],
+        "row_axes": str(rows.samples),
+        "feature_axes": str(rows.features),
+        "coordinates": [*rows.samples.coords, *rows.features.coords],
+        "decoding": str(source.packing or "none"),
+        "sparse": source.density is not None,
+        "not_numeric": [i if names is None else str(names[i]) for i in source.unusable],
+    }
+
+
+def _model(place: Location) -> dict[str, Any]:
+    fit = model_file.load(place)
+    model = fit.model
+    return {
+        "model_id": model.id,
+        "rows": fit.summary.used,
+        "features": len(model.mean),
+        "features_used": int(model.mask.sum()),
+        "feature_axes": str(fit.layout.features),
+        "components": len(model.variances),
+        "variance_kept": float(model.variance_ratios.sum()),
+        "explained_variance": model.variances.tolist(),
+        "solver": fit.solver,
+        "options": options_in_words(fit.options),
+        "limits": asdict(fit.control_limits()),
+        "sources": list(dict.fromkeys(stretch.source for stretch in fit.record or ())),
+    }

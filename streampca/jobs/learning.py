@@ -1,0 +1,220 @@
+"""The jobs that make or extend a model: fit, update and merge."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from streampca.core.forms import Factor, Spectrum
+from streampca.core.options import SHAPING, Options
+from streampca.engine import fitting
+from streampca.engine.graph import Runner
+from streampca.engine.machine import Machine
+from streampca.engine.plan import Plan, plan_fit
+from streampca.errors import InputError
+from streampca.jobs import inputs
+from streampca.jobs.result import Result
+from streampca.jobs.settings import split
+from streampca.location import Location, PathLike
+from streampca.sources.opening import expand
+from streampca.sources.rows import Rows
+from streampca.storage import model_file, record
+from streampca.storage.checkpoints import Checkpoints, digest
+from streampca.storage.model_file import Fit, Layout
+from streampca.storage.outputs import Outputs, claim
+
+log = logging.getLogger("streampca")
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """Rows to read into a model: on their own, on top of a `prior`, or from a `start`."""
+
+    rows: Rows
+    options: Options
+    prior: Fit | None = None
+    start: Fit | None = None
+
+    def plans(self, machine: Machine) -> list[Plan]:
+        if self.prior is None:
+            return plan_fit(self.rows, self.options, machine)
+        form = self.prior.summary.form
+        options = (
+            replace(self.options, solver="svd")
+            if isinstance(form, Factor) and form.rank
+            else self.options
+        )
+        return plan_fit(self.rows, options, machine, extending=True)
+
+    def learn(
+        self,
+        machine: Machine,
+        checkpoints: Callable[[str], Checkpoints] | None = None,
+        weights: np.ndarray | None = None,
+    ) -> Fit:
+        rows, options, prior = self.rows, self.options, self.prior
+        plans, witness = self.plans(machine), record.Witness.of(rows)
+        runner = Runner(rows, machine, witness=witness if witness and witness.watched else None)
+        # Without a record there is no telling whether a checkpoint is of the same data.
+        if checkpoints and witness:
+            earlier = [fit and fit.model.id for fit in (prior, self.start)]
+            runner.checkpoints = checkpoints(
+                digest(replace(options, memory=None), witness.record, earlier)
+            )
+        start = None if self.start is None else options.select(self.start.model.components)
+        fitted = fitting.fit(runner, plans, options, weights, prior and prior.summary, start)
+        seen = witness and witness.finish(rows, runner.witnessed)
+        if prior is not None and prior.record is not None and seen is not None:
+            seen = record.extended(prior.record, seen, rows)
+        solver = fitted.solver if isinstance(fitted.summary.form, Spectrum) else None
+        layout = Layout.of(rows) if prior is None else prior.layout
+        fit = Fit.solve(options, layout, fitted.summary, seen, fitted.spectrum, solver)
+        before = prior or self.start
+        return (
+            fit if before is None else replace(fit.succeeding(before), set_aside=before.set_aside)
+        )
+
+
+def lesson_for(
+    earlier: Fit, rows: Rows, new: Sequence[tuple[int, int]], options: Options
+) -> Lesson:
+    """How to add the `new` ranges of `rows` to a model."""
+    summary = earlier.summary
+    if not isinstance(summary.form, Spectrum) and options.missing != "mean":
+        return Lesson(rows.take(new), options, prior=earlier)
+    old = rows.shape[0] - sum(b - a for a, b in record.unseen(earlier.record or (), rows))
+    if old < summary.rows:
+        reason = (
+            "kept only its leading components"
+            if options.missing != "mean"
+            else "fills gaps with means"
+        )
+        raise InputError(
+            f"This model {reason}, so an update reads all its rows again, but only {old:,} of its "
+            f"{summary.rows:,} are among those given. Give the old sources too."
+        )
+    return Lesson(rows.take(record.unseen(earlier.set_aside, rows)), options, start=earlier)
+
+
+def fit(source: Any, model: PathLike, **keywords: Any) -> Result:
+    """Fit a new model to `source` and save it at `model`."""
+    given, settings = split("fit", keywords)
+    rows, options = inputs.for_fitting(source, given, settings)
+    lesson, (folder, name) = Lesson(rows, options), inputs.file_in_folder(model)
+    with inputs.machine_for(given, settings) as machine:
+        plan = lesson.plans(machine)[0].describe()
+        if settings.dry_run:
+            return Result("fit", rows.shape[0], plan=plan)
+        with claim(folder, [name], inputs.locations(rows)) as outputs:
+            fitted = lesson.learn(machine, outputs.checkpoints)
+            written = _save(
+                replace(fitted, limits=fitted.control_limits(settings.confidence)), outputs
+            )
+    return Result.of(
+        "fit", rows.shape[0], fitted, rows_fitted=rows.shape[0], outputs=written, plan=plan
+    )
+
+
+def update(source: Any, model: PathLike, **keywords: Any) -> Result:
+    """Add the rows of `source` that the model at `model` has not seen."""
+    given, settings = split("update", keywords)
+    folder, name = inputs.file_in_folder(model)
+    if settings.dry_run or not (folder / name).exists():
+        earlier = model_file.load(folder / name)
+        rows = inputs.for_model(source, earlier, given, settings)
+        earlier, new = new_rows(earlier, rows)
+        with inputs.machine_for(given, settings) as machine:
+            plan = (
+                lesson_for(earlier, rows, new, earlier.options).plans(machine)[0].describe()
+                if new
+                else {}
+            )
+        return Result("update", rows.shape[0], plan=plan)
+    with claim(folder, [name], []) as outputs, inputs.machine_for(given, settings) as machine:
+        earlier = model_file.load(folder / name)
+        rows = inputs.for_model(source, earlier, given, settings)
+        options = _continued(earlier.options, given, rows)
+        earlier, new = new_rows(earlier, rows)
+        count = sum(b - a for a, b in new)
+        if new and settings.set_aside:
+            passed_over = rows.take(new)
+            witness = record.Witness.of(passed_over)
+            assert witness is not None
+            fitted, count = (
+                replace(earlier, set_aside=earlier.set_aside + witness.finish(passed_over)),
+                0,
+            )
+        elif new:
+            fitted = lesson_for(earlier, rows, new, options).learn(machine, outputs.checkpoints)
+        elif {"n_components", "whiten"} & set(options.differences(earlier.options)):
+            fitted = earlier.recut(options).succeeding(earlier)
+        else:
+            return Result.of("update", rows.shape[0], earlier)
+        written = _save(fitted, outputs)
+    return Result.of("update", rows.shape[0], fitted, rows_fitted=count, outputs=written)
+
+
+def new_rows(fit: Fit, rows: Rows) -> tuple[Fit, list[tuple[int, int]]]:
+    """Check the model's history against the sources, and find the rows that it lacks."""
+    if fit.record is None or record.Witness.of(rows) is None:
+        culprit = (
+            "The model was fitted to data in memory"
+            if fit.record is None
+            else f"{rows.name} is not a file"
+        )
+        raise InputError(
+            f"{culprit}, so there is no telling which rows are new. "
+            "Use IncrementalPCA.partial_fit, or fit the model from files."
+        )
+    record.check_not_moved(fit.record, rows)
+    # Rows that were set aside and have been repaired since are new again.
+    held, aside = (
+        record.verified(fit.record, rows),
+        record.verified(fit.set_aside, rows, forget=True),
+    )
+    return replace(fit, record=held, set_aside=aside), record.unseen(held + aside, rows)
+
+
+def _continued(stored: Options, given: dict[str, Any], rows: Rows) -> Options:
+    options = inputs.bound(rows, replace(stored, **given))
+    if differing := [name for name in options.differences(stored) if name in SHAPING]:
+        raise InputError(
+            f"`{differing[0]}` differs from what the model was fitted with, and an update cannot "
+            "change it. Leave it out, or fit the data again."
+        )
+    return options
+
+
+def merge(models: Sequence[PathLike], model: PathLike, **keywords: Any) -> Result:
+    """Merge the models in the files `models`, in order, and save the result at `model`."""
+    given, settings = split("merge", keywords)
+    paths = [models] if isinstance(models, str) else models
+    places = [Location.of(match) for path in paths for match in expand(path)]
+    if not places:
+        raise InputError("No models were given to merge.")
+    folder, name = inputs.file_in_folder(model)
+    with claim(folder, [name], []) as outputs:
+        fits = [model_file.load(place) for place in places]
+        if len({place.identity for place in places}) < len(places):
+            raise InputError("A model is given twice, so its rows would count twice.")
+        parts = [(fit.options, fit.layout, fit.summary, fit.record) for fit in fits]
+        summary, seen = model_file.merged(parts, [place.name for place in places])
+        fitted = Fit.solve(replace(fits[0].options, **given), fits[0].layout, summary, seen)
+        if (folder / name).exists():
+            replaced = model_file.load(folder / name).model
+            if len(replaced.mean) == len(fitted.model.mean):
+                fitted = replace(fitted, model=fitted.model.aligned_with(replaced))
+        aside = tuple(stretch for fit in fits for stretch in fit.set_aside)
+        fitted = replace(fitted, limits=fitted.control_limits(settings.confidence), set_aside=aside)
+        written = _save(fitted, outputs)
+    return Result.of("merge", summary.rows, fitted, outputs=written)
+
+
+def _save(fit: Fit, outputs: Outputs) -> tuple[str, ...]:
+    [name] = outputs.names
+    model_file.save(fit.checked(), outputs.file(name))
+    return outputs.commit()

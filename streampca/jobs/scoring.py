@@ -1,0 +1,161 @@
+"""The pass that writes scores and errors, shared by project, report and run."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from streampca.core.blocks import Block
+from streampca.core.limits import Limits
+from streampca.core.model import Model
+from streampca.core.scoring import Scorer, score_dtype
+from streampca.core.statistics import Statistics, gather
+from streampca.engine.graph import Runner
+from streampca.engine.machine import Machine
+from streampca.engine.plan import Pass, plan_rows
+from streampca.errors import InputError
+from streampca.location import Location
+from streampca.sources.axes import Axes
+from streampca.sources.opening import open_source
+from streampca.sources.rows import Rows
+from streampca.storage import record, results
+from streampca.storage.checkpoints import digest
+from streampca.storage.outputs import Outputs
+
+
+@dataclass(frozen=True)
+class _Work:
+    scorer: Scorer
+    scores: results.Target | None
+    errors: tuple[results.Target, ...]
+    total: int
+
+    def __call__(self, block: Block, start: int) -> Statistics | None:
+        scorer = self.scorer
+        if not self.errors:
+            assert self.scores is not None
+            return self.scores.write(start, scorer.project(block, start))
+        scored = scorer.score(block, start)
+        t2 = scorer.t2_of(scored.scores)
+        if self.scores is not None:
+            self.scores.write(start, scorer.finish(scored.scores, block.dtype))
+        for target, values in zip(self.errors, (scored.errors, t2), strict=True):
+            target.write(start, values)
+        return gather(scorer, block, scored, t2, start, self.total)
+
+
+def _merge(a: Statistics | None, b: Statistics | None) -> Statistics | None:
+    return a and b and a.merge(b)
+
+
+def plan_scoring(
+    rows: Rows, machine: Machine, k: int, step: int | None = None
+) -> tuple[Pass, tuple[int, ...]]:
+    return plan_rows(rows, machine, 8 * (k + 2) * rows.shape[1], 8 * k, step)
+
+
+def rows_held(location: Location, model: Model, rows: Rows) -> int:
+    """How many of the first rows a finished output already holds for this model."""
+    state = results.state(location)
+    if not state or not state["complete"] or state["model"] != model.id or not state["record"]:
+        return 0
+    held = tuple(record.Stretch(**stretch) for stretch in state["record"])
+    if record.Witness.of(rows) is None or not record.is_prefix(held, rows):
+        return 0
+    return record.size(held) if len(record.verified(held, rows, forget=True)) == len(held) else 0
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """A pass that has run. Its groups count as unfinished until `finish`."""
+
+    groups: list[results.Result]
+    notes: dict[str, Any]
+    statistics: Statistics | None
+    division: Pass
+
+    def finish(self) -> None:
+        for group in self.groups:
+            group.finish(self.notes)
+
+    def flagged(self, limits: Limits) -> tuple[int, int, int]:
+        """Rows past the error limit, past the T² limit, and past either.
+
+        They are counted from the stored errors, since `run` knows its limits only after the pass.
+        """
+        arrays = [self.groups[-1].group[name] for name in ("squared_error", "t2")]
+        return results.count_above(arrays, (limits.squared_error, limits.t2))
+
+
+def score(
+    rows: Rows,
+    model: Model,
+    machine: Machine,
+    outputs: Outputs,
+    scores: str | None,
+    errors: str | None,
+    held: int = 0,
+) -> Scoring:
+    """Write the groups named. The first `held` rows are in the finished scores already."""
+    k, samples = len(model.variances), rows.samples
+    chunks = results.chunks_of(outputs.folder / scores, "scores")[:-1] if scores and held else None
+    division, chunk = plan_scoring(rows, machine, k, chunks and int(np.prod(chunks)))
+    if extend := chunk == chunks:
+        cuts = division.cuts[np.searchsorted(division.cuts, held, "right") - 1 :]
+        division = replace(division, cuts=cuts, tasks=min(division.tasks, len(cuts) - 1))
+
+    witness = record.Witness.of(rows)
+    scope = digest(model.id, witness.record, chunk, extend) if witness else None
+    groups = [
+        results.Result(outputs.group(name, extend), model.id, scope, extend)
+        for name in (scores, errors)
+        if name
+    ]
+    components = Axes((k,), ("component",), {}, True)
+    work = _Work(
+        Scorer(model),
+        groups[0].array("scores", samples, chunk, components, score_dtype(rows.dtype))
+        if scores
+        else None,
+        tuple(
+            groups[-1].array(name, samples, chunk, None, np.float64)
+            for name in ("squared_error", "t2")
+            if errors
+        ),
+        rows.shape[0],
+    )
+    checkpoints = outputs.checkpoints(scope) if scope else None
+    runner = Runner(
+        rows,
+        machine,
+        checkpoints,
+        witness=witness if witness and witness.watched and not extend else None,
+    )
+    with rows.placing_errors():
+        key = " ".join(group.attempt for group in groups)
+        statistics = runner.fold(division, work, _merge, label="score", key=key)
+    if errors and not statistics.scored:
+        raise InputError(
+            f"Every row of {rows.name} is missing or has gaps, so there is nothing to report."
+        )
+    seen = witness and [asdict(stretch) for stretch in witness.finish(rows, runner.witnessed)]
+    return Scoring(groups, {"model": model.id, "record": seen}, statistics, division)
+
+
+def open_scores(path: Any, model: Model, span: slice) -> Rows:
+    """Scores as rows, if they can be this model's."""
+    source = open_source(path)
+    group = getattr(source, "group", None)
+    if group is not None and (theirs := group.attrs.get("model_id", model.id)) != model.id:
+        raise InputError(
+            f"{source.name} was made by model {theirs}, not by this one ({model.id}). "
+            "Give that model, or project the data again."
+        )
+    if source.shape[-1] != len(model.variances):
+        raise InputError(
+            f"{source.name} has {source.shape[-1]:,} values a row, but the model has "
+            f"{len(model.variances):,} components. Give scores that this model made."
+        )
+    return Rows.of([source], tuple(range(len(source.shape) - 1)), span)

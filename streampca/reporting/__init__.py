@@ -1,0 +1,1 @@
+"""The report: its numbers, its figures and its page."""

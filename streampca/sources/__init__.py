@@ -1,0 +1,1 @@
+"""Whatever users bring, as blocks of rows."""

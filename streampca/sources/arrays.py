@@ -1,0 +1,158 @@
+"""Arrays that Python already holds, and .npy files."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from streampca.core.blocks import Block
+from streampca.errors import InputError
+from streampca.location import Location
+from streampca.sources.axes import Coordinate
+from streampca.sources.base import Box, Source, reading
+from streampca.sources.packing import Packing
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class ArraySource(Source):
+    """Anything that slices like a NumPy array."""
+
+    array: Any
+    coords: dict[str, Coordinate] = field(default_factory=dict)
+
+    def read(self, box: Box) -> Block:
+        if self.lazy is not None:
+            return as_block(self.lazy[box].compute())
+        if not self.resident:
+            with reading(f"{self.name} at {describe(box)}"):
+                return as_block(self.array[box])
+        whole = all(span.stop - span.start == n for span, n in zip(box, self.shape, strict=True))
+        return as_block(self.array if whole else self.array[box])
+
+    def coordinates(self, axes: Sequence[int]) -> dict[str, Coordinate]:
+        dims = {self.dims[axis] for axis in axes} if self.dims else set()
+        return {name: c for name, c in self.coords.items() if c.dims and set(c.dims) <= dims}
+
+
+def describe(box: Box) -> str:
+    return "[" + ", ".join(f"{span.start}:{span.stop}" for span in box) + "]"
+
+
+def as_block(values: Any) -> Block:
+    """A plain array with NaN where it was masked, or canonical CSR. The input is not changed."""
+    if type(values) is np.ndarray:
+        return values
+    if isinstance(values, np.ma.MaskedArray):
+        return values.astype(np.result_type(values.dtype, np.float32)).filled(np.nan)
+    if not hasattr(values, "tocsr"):
+        return np.asarray(values)
+    from scipy.sparse import csr_array
+
+    block = csr_array(values.tocsr())
+    if not block.has_canonical_format:
+        block = block.copy()
+        block.sum_duplicates()
+    return block
+
+
+def from_array(array: Any, name: str = "X", **labels: Any) -> ArraySource:
+    """A NumPy, SciPy, Dask or h5py array, or nested lists."""
+    if hasattr(array, "__dask_graph__"):
+        return _from_dask(array, name, **labels)
+    if hasattr(array, "tocsr"):
+        array = array.tocsr()
+        counts = np.diff(array.indptr[:: max(array.shape[0] // 64, 1)], append=array.nnz)
+        fullest = counts.max() / max(array.shape[0] // 64, 1) / max(array.shape[-1], 1)
+        labels |= {"density": float(fullest), "resident": True}
+    elif hasattr(array, "attrs") and hasattr(array, "shape") and hasattr(array, "dtype"):
+        chunks = labels.setdefault("chunks", getattr(array, "chunks", None))
+        labels["chunk_bytes"] = 2 * math.prod(chunks or (0,)) * array.dtype.itemsize
+        labels.setdefault("packing", Packing.of(array.attrs, array.dtype))
+    else:
+        array, labels["resident"] = _numbers(array, name), True
+    dtype = as_block(array[:0]).dtype if isinstance(array, np.ma.MaskedArray) else array.dtype
+    return ArraySource(name=name, array=array, shape=tuple(array.shape), dtype=dtype, **labels)
+
+
+def _numbers(array: Any, name: str) -> np.ndarray:
+    try:
+        array = array if isinstance(array, np.ndarray) else np.asarray(array)
+        return array.astype(np.float64) if array.dtype.kind == "O" else array
+    except ValueError as error:
+        raise InputError(f"{name} is not an array of numbers: {error}") from error
+
+
+def _from_dask(array: Any, name: str, **labels: Any) -> ArraySource:
+    if np.isnan(array.shape).any():
+        array = array.copy().compute_chunk_sizes()
+    meta = as_block(array._meta)
+    # Only a sparse array's first chunk can tell how much memory the others will need.
+    first = as_block(array.blocks[(0,) * array.ndim].compute()) if hasattr(meta, "nnz") else None
+    return ArraySource(
+        name=name,
+        array=None,
+        lazy=array,
+        shape=tuple(array.shape),
+        dtype=meta.dtype,
+        chunks=tuple(np.unique(np.cumsum((0, *sizes))) for sizes in array.chunks),
+        chunk_bytes=2
+        * (math.prod(array.chunksize) if first is None else 2 * first.nnz)
+        * meta.dtype.itemsize,
+        density=None if first is None else first.nnz / max(math.prod(first.shape), 1),
+        **labels,
+    )
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class NpySource(Source):
+    """A .npy file, mapped afresh for each read so that its pages do not pile up in memory."""
+
+    location: Location
+    offset: int
+    fortran: bool
+
+    def read(self, box: Box) -> Block:
+        shape, box = (self.shape[::-1], box[::-1]) if self.fortran else (self.shape, box)
+        slab = math.prod(shape[1:]) * self.dtype.itemsize
+        start, count = self.offset + box[0].start * slab, box[0].stop - box[0].start
+        values = np.empty([span.stop - span.start for span in box], self.dtype)
+        whole = values.shape[1:] == shape[1:]
+        step = count if whole else max(2**23 // slab, 1)
+        with reading(self.name), self.location.open() as file:
+            for first in range(0, count, step):
+                part = (min(step, count - first), *shape[1:])
+                if self.location.local:
+                    stored = np.asarray(
+                        np.memmap(file, self.dtype, "r", start + first * slab, part)
+                    )
+                else:
+                    file.seek(start + first * slab)
+                    stored = np.frombuffer(file.read(part[0] * slab), self.dtype).reshape(part)
+                if whole:
+                    values = stored
+                else:
+                    values[first : first + step] = stored[(slice(None), *box[1:])]
+        return values.T if self.fortran else values
+
+
+def open_npy(location: Location) -> NpySource:
+    formats = np.lib.format
+    with reading(location.name), location.open() as file:
+        early = formats.read_magic(file) == (1, 0)
+        header = formats.read_array_header_1_0 if early else formats.read_array_header_2_0
+        (shape, fortran, dtype), offset = header(file), file.tell()
+        if not dtype.hasobject and file.seek(0, 2) < offset + math.prod(shape) * dtype.itemsize:
+            raise EOFError(f"the file is too short for its shape {shape}")
+    return NpySource(
+        name=location.name,
+        shape=shape,
+        dtype=dtype,
+        chunk_bytes=2**23,
+        location=location,
+        offset=offset,
+        fortran=fortran,
+    )

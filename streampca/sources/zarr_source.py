@@ -1,0 +1,250 @@
+"""Zarr arrays and groups, also as xarray and AnnData write them."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import math
+import re
+import warnings
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import zarr
+from zarr.storage import FsspecStore, LocalStore, WrapperStore, ZipStore
+
+from streampca.core.blocks import Block
+from streampca.errors import InputError
+from streampca.location import Location
+from streampca.sources import anndata, zarr_io
+from streampca.sources.axes import Coordinate
+from streampca.sources.base import Box, NoSuchVariable, Source, choose, reading, stamp
+from streampca.sources.packing import Packing
+
+METADATA = ("zarr.json", ".zarray", ".zgroup")
+#: The attribute in which streampca's own outputs keep their state, as JSON.
+STATE = "streampca"
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class ZarrSource(Source):
+    array: zarr.Array
+    group: zarr.Group | None  # Where its coordinates are.
+
+    def read(self, box: Box) -> Block:
+        return zarr_io.read(self.array, box, self.name)
+
+    def coordinates(self, axes: Sequence[int]) -> dict[str, Coordinate]:
+        if self.group is None:
+            return {}
+        if anndata.is_anndata(self.group):
+            return anndata.coordinates(self.group, axes) if self.dims == anndata.DIMS else {}
+        sizes = {self.dims[axis]: self.shape[axis] for axis in axes} if self.dims else {}
+        found = {}
+        for name in [*sizes, *str(self.array.attrs.get("coordinates", "")).split()]:
+            with reading(f"Coordinate {name} of {self.name}"):
+                labels = self.group.get(name)
+                dims = _dims(labels) if isinstance(labels, zarr.Array) else None
+                if not isinstance(labels, zarr.Array) or not dims or not set(dims) <= set(sizes):
+                    continue
+                # Labels may have been appended since the array's shape was read.
+                values = labels[tuple(slice(sizes[dim]) for dim in dims)]
+                if np.shape(values) == tuple(sizes[dim] for dim in dims):
+                    found[name] = Coordinate.of(dims, values, dict(labels.attrs))
+        return found
+
+    def stamps(self) -> tuple[tuple[int, ...], np.ndarray] | None:
+        array, stored = self.array, self.array.shards or self.array.chunks
+        if self.location is not None and not isinstance(array.store, ZipStore):
+            if self.location.url.startswith("http"):
+                return None  # A web server cannot be asked what it holds.
+            listing = (self.location / self.variable if self.variable else self.location).listing()
+        elif array.store.supports_listing:
+            listing = _keys(array)
+        else:
+            return None
+        grid = np.zeros(
+            [-(-n // size) for n, size in zip(self.shape, stored, strict=True)], np.uint64
+        )
+        # Whatever else decides the values is stamped into each chunk.
+        meaning = stamp((str(self.dtype), stored, str(array.fill_value), self.packing))
+        pattern = re.escape(array.metadata.encode_chunk_key((0,) * array.ndim))
+        is_chunk = re.compile(pattern.replace("0", r"(\d+)")).fullmatch
+        for key, mark in listing.items():
+            if match := is_chunk(key):
+                index = tuple(map(int, match.groups()))
+                if all(map(int.__lt__, index, grid.shape)):
+                    grid[index] = stamp((meaning, key, mark))
+        return stored, grid
+
+
+def _keys(array: zarr.Array) -> dict[str, str]:
+    """The listing of a store that is not a folder. Only a zip file can mark its entries."""
+    prefix = f"{array.path}/" if array.path else ""
+    if isinstance(array.store, ZipStore):
+        import zipfile
+
+        with zipfile.ZipFile(array.store.path) as archive:
+            marks = {entry.filename: str(entry.CRC) for entry in archive.infolist()}
+    else:
+
+        async def collect() -> dict[str, str]:
+            return {key: "" async for key in array.store.list_prefix(prefix)}
+
+        with ThreadPoolExecutor(1) as pool:  # The caller's thread may be running a loop already.
+            marks = pool.submit(asyncio.run, collect()).result()
+    return {key[len(prefix) :]: mark for key, mark in marks.items() if key.startswith(prefix)}
+
+
+def open_zarr(location: Location, variable: str | None) -> Source:
+    """A store at a path. An array inside a group is opened through it, for its coordinates."""
+    with reading(location.name), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # zarr remarks on stray files and unsettled dtypes.
+        node = _open(location)
+        return from_node(node, variable, location.name, location)
+
+
+def _open(location: Location, path: str = "") -> Any:
+    store: Any = location.url
+    if location.base.endswith(".zip"):
+        import zipfile
+
+        if not location.local:
+            raise InputError(f"{location} is a remote zip file. Download it, or unpack it there.")
+        # People zip the store's folder as often as its contents.
+        with zipfile.ZipFile(location.url) as archive:
+            roots = [
+                n.rpartition("/")[0] for n in archive.namelist() if n.rpartition("/")[2] in METADATA
+            ]
+        store, path = ZipStore(location.url, mode="r"), min(roots, key=len, default="")
+    elif location.local:
+        store = zarr_io.MappedStore(location.url, read_only=True)
+    # Consolidated metadata goes stale when an array grows.
+    try:
+        return zarr.open_array(store, mode="r", path=path)
+    except (FileNotFoundError, zarr.errors.NodeTypeValidationError, zarr.errors.ContainsGroupError):
+        return zarr.open_group(store, mode="r", path=path, use_consolidated=False)
+
+
+def from_node(
+    node: Any, variable: str | None, name: str | None, location: Location | None
+) -> Source:
+    """An open array or group."""
+    if location is None:
+        location = _locate(node)
+        if type(node.store) is LocalStore and isinstance(node, zarr.Array):
+            node = zarr.Array(
+                zarr.AsyncArray(
+                    node.metadata,
+                    zarr.storage.StorePath(
+                        zarr_io.MappedStore(node.store.root, read_only=True), node.path
+                    ),
+                )
+            )
+    name = name or (location.name if location else "The Zarr array")
+    group = node
+    if isinstance(node, zarr.Group) and not anndata.is_sparse(node):
+        if anndata.is_anndata(node):
+            variable = anndata.choose_matrix(node, variable, name)
+        else:
+            present = variable is not None and variable in node and _is_matrix(node[variable])
+            variable = choose(name, [] if present else _plausible(node), variable, present)
+        node, name = node[variable], f"{name.rstrip('/')}/{variable}"
+        if not anndata.is_anndata(group) and "/" in variable:
+            group = group[variable.rpartition("/")[0]]
+    elif variable is not None and location and not location.url.endswith(f"/{variable}"):
+        raise NoSuchVariable(
+            f"{name} is one array, so `variable={variable!r}` names nothing in it."
+        )
+    else:
+        group, variable = _enclosing(node, location), None
+
+    if (
+        group is not None
+        and STATE in group.attrs
+        and not json.loads(str(group.attrs[STATE]))["complete"]
+    ):
+        raise InputError(
+            f"{name} is not complete: the job that writes it has not finished. Run it again."
+        )
+    if anndata.is_sparse(node):
+        return anndata.from_sparse(node, group, name, location, variable)
+    attrs, dims = dict(node.attrs), _dims(node)
+    if group is not None and anndata.is_anndata(group):
+        dims = anndata.dims_of(group, node.shape)
+    if "_ARRAY_DIMENSIONS" in attrs and node.metadata.zarr_format == 2:
+        attrs["_FillValue"] = node.fill_value  # That is where xarray keeps the code in format 2.
+    return ZarrSource(
+        name=name,
+        array=node,
+        group=group,
+        shape=node.shape,
+        dtype=node.dtype,
+        chunks=node.chunks,
+        chunk_bytes=max(2 * math.prod(node.chunks) * node.dtype.itemsize, 2**24),
+        dims=dims,
+        packing=Packing.of(attrs, node.dtype),
+        location=location,
+        variable=variable,
+        unwritten="error",
+    )
+
+
+def _locate(node: Any) -> Location | None:
+    store = node.store
+    while isinstance(store, WrapperStore):
+        store = store._store
+    if isinstance(store, LocalStore):
+        return Location.of(store.root / node.path)
+    if isinstance(store, FsspecStore) and not store.fs.storage_options.keys() - {"asynchronous"}:
+        # With settings of its own, the URL alone might lead somewhere else.
+        return Location.of(store.fs.unstrip_protocol(f"{store.path}/{node.path}"))
+    return None
+
+
+def _enclosing(node: Any, location: Location | None) -> zarr.Group | None:
+    """The group around an array that was named directly, if there is one."""
+    parents = []
+    if location is not None and not isinstance(node.store, ZipStore):
+        up = location.parent
+        parents = [(up.parent if up.base == "layers" else up).url]
+    elif node.path:
+        parents = [zarr.storage.StorePath(node.store, node.path.rpartition("/")[0])]  # type: ignore[list-item]
+    for parent in parents:
+        try:
+            return zarr.open_group(parent, mode="r", use_consolidated=False)
+        except (OSError, ValueError):
+            pass
+    return None
+
+
+def _dims(array: zarr.Array) -> tuple[str, ...] | None:
+    dims: Any = getattr(array.metadata, "dimension_names", None) or array.attrs.get(
+        "_ARRAY_DIMENSIONS"
+    )
+    return tuple(dims) if dims and all(dims) and len(set(dims)) == array.ndim else None
+
+
+def _is_matrix(node: Any) -> bool:
+    return isinstance(node, zarr.Array) or anndata.is_sparse(node)
+
+
+def _plausible(group: zarr.Group) -> list[str]:
+    """The arrays that could be data, leaving out the coordinates and bounds of others."""
+    arrays = {
+        name: node for name, node in group.members(max_depth=3) if isinstance(node, zarr.Array)
+    }
+    helpers = {
+        name
+        for array in arrays.values()
+        for key in ("bounds", "climatology", "coordinates")
+        for name in str(array.attrs.get(key, "")).split()
+    }
+    return sorted(
+        name
+        for name, array in arrays.items()
+        if array.ndim >= 2 and array.dtype.kind in "biuf" and name.rpartition("/")[2] not in helpers
+    )

@@ -1,0 +1,205 @@
+"""Claiming a job's outputs, and putting them in place only when all are whole.
+
+On a local disk everything is written to a hidden folder beside the outputs and then renamed. An
+object store cannot rename, so Zarr groups are written in place there and marked complete last.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+from streampca.core.options import listed
+from streampca.errors import BusyError, InputError
+from streampca.location import Location
+from streampca.storage import model_file, results
+from streampca.storage.checkpoints import Checkpoints
+
+HIDDEN = ".streampca"
+MODEL, SCORES, ERRORS, PAGE, REPORT = (
+    "model.npz",
+    "scores.zarr",
+    "errors.zarr",
+    "report.html",
+    "report.json",
+)
+RUN = (MODEL, SCORES, ERRORS, PAGE, REPORT)
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """Names in one folder that this job alone may write."""
+
+    folder: Location
+    names: Sequence[str]
+
+    @property
+    def _work(self) -> Location:
+        return self.folder / HIDDEN / f"{self.names[0]}-{len(self.names)}.work"
+
+    def checkpoints(self, scope: str) -> Checkpoints:
+        return Checkpoints(self._work / "checkpoints", scope)
+
+    def file(self, name: str) -> Location:
+        """Where to write a file."""
+        return self._work / "staged" / name
+
+    def group(self, name: str, extend: bool = False) -> Location:
+        """Where to write a Zarr group. With `extend`, it starts as the finished one."""
+        if not self.folder.local:
+            if REPORT in self.names:  # It would vouch for groups that are about to change.
+                (self.folder / REPORT).remove()
+            return self.folder / name
+        staged = self.file(name)
+        if extend and not staged.exists():
+            # Links cost no space, and zarr replaces a file rather than writing into it.
+            copy = self._work / "copy"
+            copy.remove()
+            shutil.copytree((self.folder / name).url, copy.url, copy_function=_link)
+            os.makedirs(staged.parent.url, exist_ok=True)
+            os.rename(copy.url, staged.url)
+        return staged
+
+    def commit(self) -> tuple[str, ...]:
+        """Put what was written in place, in the order of `names`, and return the paths."""
+        if self.folder.local:
+            os.rename((self._work / "staged").url, (self._work / "ready").url)
+            self.recover()
+        else:
+            for name in self.names:
+                if (staged := self.file(name)).exists():
+                    staged.fs.cp_file(staged.path, (self.folder / name).path)
+            self.discard()
+        return tuple((self.folder / name).name for name in self.names)
+
+    def recover(self) -> None:
+        """Finish a commit. The old groups and reports go first, so old and new never mix."""
+        ready = self._work / "ready"
+        if not (self.folder.local and ready.exists()):
+            return
+        names = [name for name in self.names if (ready / name).exists()]
+        for name in reversed(names):
+            old = self.folder / name
+            if old.exists() and (name != names[0] or old.is_folder()):
+                (aside := self._work / f"old-{name}").remove()
+                os.rename(old.url, aside.url)
+        for name in names:
+            os.replace((ready / name).url, (self.folder / name).url)
+        (self._work / "checkpoints").remove()
+        self.discard()
+
+    def discard(self) -> None:
+        self._work.remove()
+
+
+def _link(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # Not every file system has links.
+        shutil.copy2(source, target)
+
+
+@contextmanager
+def claim(
+    folder: Location, names: Sequence[str], inputs: Sequence[Location | None], whole: bool = False
+) -> Iterator[Outputs]:
+    """Lock `names` in `folder`, if they are free or streampca's own. `whole` claims the folder."""
+    sources = [source for source in inputs if source is not None]
+    for name in names:
+        target = folder if whole else folder / name
+        for source in sources:
+            if source.contains(folder / name) or (folder / name).contains(source):
+                raise InputError(
+                    f"The output {target} overlaps the input {source}. Choose another."
+                )
+    if folder.local and folder.exists() and not folder.is_folder():
+        raise InputError(
+            f"{folder} is a file, but the output needs a folder there. Choose another."
+        )
+    outputs = Outputs(folder, names)
+    if whole:
+        _check_folder(outputs, sources)
+    for name in names:
+        _check_ours(folder / name)
+    with ExitStack() as locks:
+        for name in names:
+            locks.enter_context(_locked(folder, name))
+        # A run that was killed while committing may hold these names among its own.
+        for pending in (outputs, Outputs(folder, RUN)):
+            if pending is outputs or set(names) & set(pending.names):
+                pending.recover()
+        try:
+            yield outputs
+        except InputError:
+            outputs.discard()  # A rerun would fail the same way, so nothing here is of use.
+            raise
+
+
+@contextmanager
+def _locked(folder: Location, name: str) -> Iterator[None]:
+    """The system frees the lock when its process dies, so a dead job blocks nobody."""
+    from filelock import FileLock, Timeout
+
+    if folder.local:
+        path = (folder / HIDDEN / f"{name}.lock").url
+    else:
+        key = hashlib.sha256((folder / name).identity.encode()).hexdigest()[:24]
+        path = os.path.join(tempfile.gettempdir(), f"streampca-{key}.lock")
+    try:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        held = FileLock(path).acquire(timeout=0)
+    except Timeout:
+        raise BusyError(f"Another job is writing {folder / name}. Wait for it to end.") from None
+    except (PermissionError, NotADirectoryError, FileNotFoundError) as error:
+        raise InputError(
+            f"{folder} cannot be written ({error.strerror}). Choose another."
+        ) from None
+    with held:
+        yield
+
+
+def _entries(folder: Location) -> list[str]:
+    paths = folder.fs.ls(folder.path, detail=False) if folder.is_folder() else []
+    return [
+        name for path in paths if not (name := os.path.basename(path.rstrip("/"))).startswith(".")
+    ]
+
+
+def _check_folder(outputs: Outputs, sources: Sequence[Location]) -> None:
+    folder, entries = outputs.folder, _entries(outputs.folder)
+    if any((folder / name).exists() for name in (".zarray", ".zgroup", "zarr.json")):
+        raise InputError(f"{folder} is a Zarr store. Choose a new or empty folder for the output.")
+    if set(entries) & {MODEL, *outputs.names} or outputs._work.exists():
+        return
+    others = [
+        name
+        for name in entries
+        if not name.endswith(".log") and not any((folder / name).contains(s) for s in sources)
+    ]
+    if others:
+        raise InputError(
+            f"{folder} holds {listed(sorted(others), 3)}, which streampca did not write there. "
+            "Choose a new or empty folder for the output."
+        )
+
+
+def _check_ours(target: Location) -> None:
+    if not target.exists():
+        return
+    if target.is_folder():
+        ours = results.state(target) is not None or not target.listing()
+    elif target.base in (PAGE, REPORT):
+        with target.open() as file:
+            ours = b'"streampca' in file.read(400)
+    else:
+        ours = model_file.is_model(target)
+    if not ours:
+        raise InputError(
+            f"{target} exists and is not a streampca output, or is damaged. "
+            "Move it away, or choose another place."
+        )

@@ -1,0 +1,267 @@
+"""The record of which rows a model or an output holds, and whether they have changed since.
+
+Stored objects that lie wholly within the rows are checked by the store's listing. One that also
+holds other rows, such as a last chunk that an append will rewrite, is checked by content when its
+listing has changed.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import numpy as np
+
+from streampca.core.blocks import Block, is_sparse
+from streampca.errors import InputError
+from streampca.location import Location
+from streampca.sources.base import stamp
+from streampca.sources.part import Part
+from streampca.sources.rows import Rows
+
+_WRAP = 2**64
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Rows `start` to `stop` of a source, with what tells whether they are still the same."""
+
+    source: str
+    start: int
+    stop: int
+    listing: str
+    content: str | None  # Only for rows that share their stored objects with other rows.
+
+
+Record = tuple[Stretch, ...]
+
+
+class Changed(InputError):
+    """Rows in a record are no longer what they were."""
+
+
+@dataclass(frozen=True)
+class Witness:
+    """Takes the record of some rows. Called on each block, it sums up the content digests."""
+
+    record: Record
+    watched: tuple[tuple[int, int, int], ...]  # Start and stop among the rows; start in the source.
+
+    @classmethod
+    def of(cls, rows: Rows) -> Witness | None:
+        """None if some source has no lasting identity, as with an array in memory."""
+        record, watched = [], []
+        for part, first in zip(rows.parts, rows.starts.tolist(), strict=False):
+            if part.source.identity is None or rows.stamps(part) is None:
+                return None
+            for stretch in _stretches(rows, part, part.start, part.stop):
+                record.append(stretch)
+                if stretch.content is not None:
+                    at = first + stretch.start - part.start
+                    watched.append((at, at + stretch.stop - stretch.start, stretch.start))
+        return cls(tuple(record), tuple(watched))
+
+    def __call__(self, side: int, block: Block, start: int) -> np.ndarray:
+        top, left = (0, start) if side else (start, 0)
+        digests = np.zeros(len(self.watched), np.uint64)
+        for i, (first, last, origin) in enumerate(self.watched):
+            low, high = max(first, top), min(last, top + block.shape[0])
+            if low < high:
+                digests[i] = _digest(block[low - top : high - top], origin + low - first, left)
+        return digests
+
+    def finish(self, rows: Rows, digests: np.ndarray | None = None) -> Record:
+        """The record, from a whole pass's digests or else by reading the rows watched."""
+        if digests is None:
+            contents = iter(
+                [_content(rows, first, last, origin) for first, last, origin in self.watched]
+            )
+        else:
+            contents = iter(map(int, digests))
+        return tuple(
+            stretch if stretch.content is None else replace(stretch, content=f"{next(contents):x}")
+            for stretch in self.record
+        )
+
+
+def verified(record: Record, rows: Rows, forget: bool = False) -> Record:
+    """The record with fresh listings. Changed rows raise `Changed`, or with `forget` drop out."""
+    parts, fresh = {part.source.identity: part for part in rows.parts}, []
+    for stretch in record:
+        if (part := parts.get(stretch.source)) is None:
+            fresh.append(stretch)
+            continue
+        same = stretch.stop <= math.prod(part.shape(0))
+        listing = _listing(rows, part, stretch.start, stretch.stop) if same else ""
+        if same and listing != stretch.listing:
+            whole = Rows([replace(part, start=0, stop=stretch.stop)])
+            same = stretch.content is not None and int(stretch.content, 16) == _content(
+                whole, stretch.start, stretch.stop, stretch.start
+            )
+        if same:
+            fresh.append(replace(stretch, listing=listing))
+        elif not forget:
+            raise Changed(
+                f"{part.source.name} was rewritten or replaced within rows {stretch.start:,} to "
+                f"{stretch.stop - 1:,} since the model read them. Fit the data again."
+            )
+    return tuple(fresh)
+
+
+def unseen(record: Record, rows: Rows) -> list[tuple[int, int]]:
+    """The ranges of `rows` that are not in the record."""
+    spans, by_source = [], _by_source(record)
+    for part, first in zip(rows.parts, rows.starts.tolist(), strict=False):
+        at, shift = part.start, first - part.start
+        for stretch in by_source.get(part.source.identity or "", ()):
+            if at < min(stretch.start, part.stop):
+                spans.append((at + shift, min(stretch.start, part.stop) + shift))
+            at = max(at, stretch.stop)
+        if at < part.stop:
+            spans.append((at + shift, part.stop + shift))
+    return spans
+
+
+def size(record: Record) -> int:
+    return sum(stretch.stop - stretch.start for stretch in record)
+
+
+def is_prefix(record: Record, rows: Rows) -> bool:
+    """Whether the record holds the first of `rows`, in their order, and nothing else."""
+    head = rows.take([(0, size(record))]).parts
+    theirs = [Stretch(part.source.identity or "", part.start, part.stop, "", None) for part in head]
+    return [_span(run) for run in _runs(record)] == [_span(run) for run in _runs(theirs)]
+
+
+def extended(record: Record, more: Record, rows: Rows) -> Record:
+    """Both records, with neighbouring stretches joined so that daily updates do not pile up."""
+    parts, joined = {part.source.identity: part for part in rows.parts}, []
+    for run in _runs(record + more):
+        source, start, stop = _span(run)
+        whole = list(_stretches(rows, parts[source], start, stop)) if source in parts else run
+        for stretch in whole:
+            if stretch.content == "":
+                inside = [s for s in run if stretch.start <= s.start < stretch.stop]
+                total = sum(int(s.content or "0", 16) for s in inside) % _WRAP
+                stretch = replace(stretch, content=f"{total:x}")
+            joined.append(stretch)
+    return tuple(joined)
+
+
+def combined(first: Record | None, second: Record | None) -> Record | None:
+    """The record of two models merged. Rows in both are refused."""
+    if first is None or second is None:
+        return None
+    for source, stretches in _by_source(first + second).items():
+        for a, b in pairwise(stretches):
+            if b.start < a.stop:
+                raise InputError(
+                    f"Rows {b.start:,} to {min(a.stop, b.stop) - 1:,} of {source} are in more than "
+                    "one of the models and would count twice. Merge fits of disjoint `rows`."
+                )
+    return first + second
+
+
+def check_not_moved(record: Record, rows: Rows) -> None:
+    """Refuse a new source that is an old one under another name, since a move keeps the listing."""
+    known = _by_source(record)
+    gone = {s[0].listing: s[0] for s in known.values()}
+    for part in rows.parts:
+        if part.source.identity in known:
+            continue
+        for start, stop in {
+            (s.start, s.stop) for s in gone.values() if s.stop <= math.prod(part.shape(0))
+        }:
+            old = gone.get(_listing(rows, part, start, stop))
+            if (
+                old
+                and not Location.of(old.source.removesuffix(f"/{part.source.variable}")).exists()
+            ):
+                raise InputError(
+                    f"{part.source.name} seems to be {old.source}, moved, and its rows would count "
+                    "twice. Move it back or fit the data again; if it is new, touch its files."
+                )
+
+
+def _by_source(record: Record) -> dict[str, list[Stretch]]:
+    found: dict[str, list[Stretch]] = {}
+    for stretch in sorted(record, key=lambda stretch: stretch.start):
+        found.setdefault(stretch.source, []).append(stretch)
+    return found
+
+
+def _runs(record: Sequence[Stretch]) -> list[list[Stretch]]:
+    runs: list[list[Stretch]] = []
+    for stretch in record:
+        if runs and (runs[-1][-1].source, runs[-1][-1].stop) == (stretch.source, stretch.start):
+            runs[-1].append(stretch)
+        else:
+            runs.append([stretch])
+    return runs
+
+
+def _span(run: list[Stretch]) -> tuple[str, int, int]:
+    return run[0].source, run[0].start, run[-1].stop
+
+
+def _slab(rows: Rows, part: Part) -> int:
+    """Rows that share their stored objects."""
+    stamps = rows.stamps(part)
+    assert stamps is not None
+    return max(stamps[0][part.axes[0][0]] * math.prod(part.shape(0)[1:]), 1)
+
+
+def _stretches(rows: Rows, part: Part, start: int, stop: int) -> Iterator[Stretch]:
+    """A range as up to three stretches: whole slabs, and the part of one on either side."""
+    slab = _slab(rows, part)
+    head = min(-(-start // slab) * slab, stop)
+    for a, b in pairwise(sorted({start, head, max(stop // slab * slab, head), stop})):
+        partial = (a % slab or b % slab) and part.source.density is None
+        yield Stretch(
+            part.source.identity or "", a, b, _listing(rows, part, a, b), "" if partial else None
+        )
+
+
+def _listing(rows: Rows, part: Part, start: int, stop: int) -> str:
+    stamps, slab = rows.stamps(part), _slab(rows, part)
+    assert stamps is not None
+    grid = np.moveaxis(stamps[1], part.axes[0][0], 0)[start // slab : -(-stop // slab)]
+    absent = part.source.unwritten == "skip" and not grid.all()
+    return f"{stamp((int(grid.sum()), absent, part.axes, part.shape(0)[1:], part.shape(1))):x}"
+
+
+def _content(rows: Rows, first: int, last: int, origin: int) -> int:
+    step = max(2**25 // rows.shape[1], 1)
+    starts = range(first, last, step)
+    return (
+        sum(_digest(rows.read(0, a, min(a + step, last)), origin + a - first, 0) for a in starts)
+        % _WRAP
+    )
+
+
+def _digest(block: Block, row: int, column: int) -> int:
+    """The sum of each value's bits times a number for its row and one for its column.
+
+    Being a sum, it comes out the same however the rows and columns are cut into blocks.
+    """
+    if is_sparse(block):
+        block = block.toarray()
+    total, (height, width) = 0, block.shape
+    # As float64, so that the digest does not depend on the dtypes of the sources beside this one.
+    weights = _scatter(column, width, 1)
+    for first in range(0, height, step := max(2**16 // width, 1)):
+        bits = block[first : first + step].astype(np.float64).view(np.uint64)
+        bits ^= bits >> np.uint64(32)  # Sums forget the top bits, where floats keep the most.
+        total += int(np.einsum("ij,j->i", bits, weights) @ _scatter(row + first, len(bits), 2))
+    return total % _WRAP
+
+
+def _scatter(start: int, count: int, salt: int) -> np.ndarray:
+    """Odd 64-bit numbers without a pattern, one for each position."""
+    values = np.arange(start + salt * 2**56, start + salt * 2**56 + count, dtype=np.uint64)
+    for _ in range(3):
+        values *= np.uint64(0x9E3779B97F4A7C15)
+        values ^= values >> np.uint64(29)
+    return values | np.uint64(1)

@@ -1,0 +1,151 @@
+"""Zarr outputs: groups that xarray opens, with one entry of each array for each row."""
+
+from __future__ import annotations
+
+import json
+import math
+import uuid
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import zarr
+
+from streampca.location import Location
+from streampca.sources.axes import Axes, boxes
+from streampca.sources.zarr_source import STATE
+from streampca.storage.archive import replacing
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Target:
+    """An array to fill with flat rows. `order` moves (samples..., rest...) to its own order."""
+
+    array: zarr.Array
+    samples: tuple[int, ...]
+    order: Sequence[int]
+
+    def write(self, start: int, values: np.ndarray) -> None:
+        [box] = boxes(self.samples, start, start + len(values))
+        rest = [
+            self.array.shape[self.order.index(axis)] for axis in range(len(box), len(self.order))
+        ]
+        spans = (*box, *(slice(None) for _ in rest))
+        shaped = values.reshape(*(span.stop - span.start for span in box), *rest)
+        self.array[tuple(spans[axis] for axis in self.order)] = shaped.transpose(self.order)
+
+
+def state(location: Location) -> dict[str, Any] | None:
+    """What streampca noted in a group; None if there is no such group."""
+    try:
+        with (location / "zarr.json").open() as file:
+            return json.loads(json.load(file)["attributes"][STATE])
+    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+        return None
+
+
+class Result:
+    """A group being written. It counts as unfinished until `finish`."""
+
+    def __init__(
+        self, location: Location, model_id: str, scope: str | None, extend: bool = False
+    ) -> None:
+        """Resume an unfinished group of the same `scope`, `extend` a finished one, or start one."""
+        earlier = state(location) or {}
+        resumed = scope is not None and earlier.get("scope") == scope
+        # Checkpoints name this attempt, so that they never vouch for chunks that were deleted.
+        self.attempt: str = earlier["attempt"] if resumed else uuid.uuid4().hex
+        self.location, self.model_id = location, model_id
+        if not (resumed or extend):
+            self._note({"complete": False})
+            for name in location.fs.ls(location.path, detail=False):
+                if not name.endswith("/zarr.json"):
+                    location.fs.rm(name, recursive=True)
+        self._note({"complete": False, "scope": scope, "attempt": self.attempt})
+        self.group = zarr.open_group(location.url, mode="r+", use_consolidated=False)
+
+    def _note(self, notes: dict[str, Any]) -> None:
+        attributes = {
+            "model_id": self.model_id,
+            STATE: json.dumps({"version": FORMAT_VERSION} | notes),
+        }
+        with replacing(self.location / "zarr.json") as file:
+            file.write(
+                json.dumps(
+                    {"zarr_format": 3, "node_type": "group", "attributes": attributes}
+                ).encode()
+            )
+
+    def array(
+        self,
+        name: str,
+        samples: Axes,
+        chunk: tuple[int, ...],
+        rest: Axes | None,
+        dtype: Any,
+        order: Sequence[int] | None = None,
+    ) -> Target:
+        """Create an array with its coordinates, or grow the one that is there."""
+        groups = [samples] if rest is None else [samples, rest]
+        shape, dims = sum((g.shape for g in groups), ()), sum((g.dims for g in groups), ())
+        chunks = chunk + shape[len(chunk) :]
+        order = list(range(len(shape))) if order is None else order
+        labels = {key: coordinate for group in groups for key, coordinate in group.coords.items()}
+        for key, coordinate in labels.items():
+            values = coordinate.values
+            created = self.group.create_array(
+                key,
+                shape=values.shape,
+                dtype=str if values.dtype.kind == "U" else values.dtype,
+                dimension_names=coordinate.dims,
+                attributes=coordinate.attrs,
+                overwrite=True,
+            )
+            created[...] = values
+        if name in self.group:
+            self.group[name].resize(tuple(shape[axis] for axis in order))  # type: ignore[union-attr]
+        else:
+            auxiliary = " ".join(key for key in labels if key not in dims)
+            self.group.create_array(
+                name,
+                shape=tuple(shape[axis] for axis in order),
+                chunks=tuple(chunks[axis] for axis in order),
+                dtype=dtype,
+                fill_value=np.nan,
+                compressors=None,  # Computed floats barely compress, and trying doubles the time.
+                dimension_names=[dims[axis] for axis in order],
+                attributes={"coordinates": auxiliary} if auxiliary else {},
+            )
+        # An all-NaN chunk is stored too, so that an absent one always means a lost file.
+        stored = zarr.open_array((self.location / name).url, mode="r+")
+        return Target(stored.with_config({"write_empty_chunks": True}), samples.shape, order)
+
+    def finish(self, notes: dict[str, Any]) -> None:
+        self._note({"complete": True} | notes)
+        with warnings.catch_warnings():
+            warnings.simplefilter(
+                "ignore"
+            )  # xarray looks for it; zarr warns that it is an extension.
+            zarr.consolidate_metadata(self.location.url, zarr_format=3)
+
+
+def chunks_of(location: Location, name: str) -> tuple[int, ...]:
+    return zarr.open_array((location / name).url, mode="r").chunks
+
+
+def count_above(arrays: Sequence[Any], limits: Sequence[float]) -> tuple[int, int, int]:
+    """Entries of two arrays that are above the first's limit, the second's, and either."""
+    shape, counts = arrays[0].shape, np.zeros(3, np.int64)
+    step = math.prod(arrays[0].chunks)
+    step *= max(2**19 // step, 1)
+    for start in range(0, total := math.prod(shape), step):
+        for box in boxes(shape, start, min(start + step, total)):
+            first, second = (
+                array[box] > limit for array, limit in zip(arrays, limits, strict=True)
+            )
+            counts += [np.count_nonzero(above) for above in (first, second, first | second)]
+    return tuple(counts.tolist())
