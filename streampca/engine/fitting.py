@@ -19,6 +19,7 @@ from streampca.core.spectrum import decompose, too_many, within_tolerance
 from streampca.core.summarize import ROUNDING, Recipe, summarize
 from streampca.core.summary import Summary, merge
 from streampca.engine.graph import Runner
+from streampca.engine.machine import one_blas_thread
 from streampca.engine.plan import Plan
 
 log = logging.getLogger("streampca")
@@ -116,22 +117,11 @@ class _Solver:
 
     def solve(self, start: np.ndarray | None = None) -> Fitted:
         plan, options = self.plan, self.options
-        precision, sample = plan.precision, None
-        if precision == "float32" or plan.solver == "krylov":
-            sample, rough = self._sample()
-            if (
-                rough is not None
-                and plan.solver == "covariance"
-                and not self._single_suffices(sample)
-            ):
-                precision = "float64"
+        precision = plan.precision
         if plan.solver == "krylov":
-            assert sample is not None and plan.rank is not None
-            if start is None:
-                start = np.zeros((0, len(sample.seen))) if rough is None else rough.vectors
-            scaling = np.ones(len(sample.seen)) if rough is None else sample.scaling(options)
-            summary = krylov.iterate(self._multiply, start, scaling, precision, plan.rank, options)
-            return self._checked(summary)
+            return self._checked(self._iterate(start))
+        if precision == "float32" and not self._single_suffices():
+            precision = "float64"
         fitted = self._checked(self._pass(Recipe(plan.solver, precision, plan.rank)))
         if not fitted.accurate and precision == "float32":
             log.info("float32 products are not accurate enough here; reading again.")
@@ -159,40 +149,49 @@ class _Solver:
             keep=self.plan.keep,
         )
 
+    def _iterate(self, start: np.ndarray | None) -> Summary:
+        options, capacity = self.options, self.plan.rank or 0
+        size = krylov.block_size(options.count or 64)
+        sample = self._sample(min(max(8 * size, 512), capacity))
+        width = len(sample.seen)
+        if start is None:
+            rough = self._rough(sample, size)
+            start = np.zeros((0, width)) if rough is None else rough.vectors
+        scaling = sample.scaling(options) if sample.used > 1 else np.ones(width)
+        return krylov.iterate(self._multiply, start, scaling, self.plan.precision, capacity, options)
+
     def _multiply(self, probe: np.ndarray, precision: str) -> Summary:
         return self._pass(Recipe("krylov", precision, probe=probe))
 
-    def _sample(self) -> tuple[Summary, Spectrum | None]:
-        """The summary and spectrum of some early rows. Their blocks are kept for the pass."""
-        division, count = self.plan.division, self.options.count or 128
-        lines = min(max(4 * count, 512), 2048)
-        if self.plan.solver == "krylov":
-            lines = min(lines, (self.plan.rank or 0) // 2)
+    def _single_suffices(self) -> bool:
+        """Whether an early sample's spectrum would pass the check after float32 products."""
+        cuts, options = self.plan.division.cuts, self.options
+        sample = self._sample(min(max(4 * (options.count or 256), 256), 1024))
+        width = len(sample.seen)
+        pieces = max(len(cuts) - 1, cuts[-1] / Recipe().piece_rows(width))
+        rounding = 1.5 * ROUNDING["float32"] / np.sqrt(pieces) * sample.squares
+        sample = replace(sample, rounding=rounding, precision="float32")
+        with one_blas_thread:  # Waking more threads takes longer than this work.
+            rough = self._rough(sample, options.share or options.count or width)
+        return rough is None or within_tolerance(rough, sample, options)
+
+    def _sample(self, lines: int) -> Summary:
+        """The summary of some early rows. Their blocks are kept, so that none is read twice."""
+        division = self.plan.division
         blocks = min(len(division.cuts) - 1, 2)
-        sample = self.runner.fold(
+        return self.runner.fold(
             replace(division, cuts=division.cuts[: blocks + 1], tasks=blocks),
             partial(self.blocks.sample, lines // blocks),
             partial(merge, options=self.options),
             keep=True,
         )
+
+    def _rough(self, sample: Summary, wanted: float) -> Spectrum | None:
         if sample.form is None or sample.count <= 1 or sample.used < 4:
-            return sample, None
-        return sample, decompose(sample, self._for_sample(sample, krylov.block_size(count)))
-
-    def _for_sample(self, sample: Summary, count: int) -> Options:
+            return None
         # Past half its rows, a sample's variances say little about the whole.
-        return replace(self.options, n_components=min(count, sample.used // 2, sample.rank))
-
-    def _single_suffices(self, sample: Summary) -> bool:
-        """Whether the sample's spectrum would pass the check, with room, after float32 products."""
-        division, options = self.plan.division, self.options
-        width = len(sample.seen)
-        pieces = max(len(division.cuts) - 1, division.cuts[-1] / Recipe().piece_rows(width))
-        rounding = 1.5 * ROUNDING["float32"] / np.sqrt(pieces) * sample.squares
-        sample = replace(sample, rounding=rounding, precision="float32")
-        if options.share is None:
-            options = self._for_sample(sample, options.count or width)
-        return within_tolerance(decompose(sample, options), sample, options)
+        wanted = min(wanted, sample.used // 2, sample.rank)
+        return decompose(sample, replace(self.options, n_components=wanted))
 
 
 def _fit_transposed(runner: Runner, plan: Plan, options: Options, weights: Any) -> Fitted:

@@ -88,7 +88,7 @@ def plan_fit(rows: Rows, options: Options, machine: Machine, extending: bool = F
     partial = options.count is not None or options.share is not None
     if options.solver == "krylov" and not partial:
         raise InputError(
-            "`solver='krylov'` needs `n_components` as a count or a share of the variance."
+            "`solver='krylov'` needs `n_components` as a count or a share."
         )
 
     routes = [("covariance", 0), ("svd", 0)]

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import asyncio
 import itertools
 import math
 import mmap
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
+import numcodecs
 import numpy as np
 import zarr
+from zarr.codecs import BytesCodec, ZstdCodec
 from zarr.core.buffer import cpu
-from zarr.storage import LocalStore
+from zarr.storage import LocalStore, StorePath
 
 from streampca.sources.base import Box, reading
 
 _LARGE_BYTES = 2**20
+_UNTOUCHED = np.frombuffer(b"not yet decoded", np.uint8)
 
 
 class MappedStore(LocalStore):
@@ -38,6 +43,60 @@ class MappedStore(LocalStore):
         except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
             return None
         return prototype.buffer.from_array_like(np.frombuffer(mapped, "B")[start:stop])
+
+
+def _decompress(codec: Any, data: Any, size: int) -> np.ndarray:
+    """numcodecs' own decoding, into NumPy's memory.
+
+    Left to itself it allocates `bytes`, whose fresh small pages cost half as much again as the
+    decoding. NumPy asks for huge ones.
+    """
+    out = np.empty(size, np.uint8)
+    out[-len(_UNTOUCHED) :] = _UNTOUCHED
+    codec.decode(data, out)
+    # numcodecs does not mind an output that is too long, but a short chunk is a damaged one.
+    if (out[-len(_UNTOUCHED) :] == _UNTOUCHED).all():
+        return np.frombuffer(codec.decode(data), np.uint8)
+    return out
+
+
+class _Zstd(ZstdCodec):
+    async def _decode_single(self, chunk_bytes: Any, chunk_spec: Any) -> Any:
+        size = math.prod(chunk_spec.shape) * chunk_spec.dtype.to_native_dtype().itemsize
+        data = chunk_bytes.as_numpy_array()
+        out = await asyncio.to_thread(_decompress, numcodecs.Zstd(), data, size)
+        return chunk_spec.prototype.buffer.from_array_like(out)
+
+
+class _Sized(numcodecs.abc.Codec):
+    """A format 2 compressor that knows how large a chunk is."""
+
+    codec_id = "streampca.sized"
+
+    def __init__(self, codec: Any, size: int) -> None:
+        self.codec, self.size = codec, size
+
+    def encode(self, buf: Any) -> Any:
+        return self.codec.encode(buf)
+
+    def decode(self, buf: Any, out: Any = None) -> Any:
+        return _decompress(self.codec, buf, self.size)
+
+
+def for_reading(array: zarr.Array) -> zarr.Array:
+    """The same array, set up to be read with few copies."""
+    store, metadata = array.store, array.metadata
+    if type(store) is LocalStore:
+        store = MappedStore(store.root, read_only=True)
+    size = math.prod(array.chunks) * array.dtype.itemsize
+    # Later releases of zarr size the output themselves.
+    if size >= _LARGE_BYTES and zarr.__version__.startswith("3.1."):
+        if metadata.zarr_format == 3:
+            if [type(codec) for codec in metadata.codecs] == [BytesCodec, ZstdCodec]:
+                metadata = replace(metadata, codecs=(metadata.codecs[0], _Zstd()))
+        elif not metadata.filters and type(metadata.compressor) in (numcodecs.Zstd, numcodecs.Blosc):
+            metadata = replace(metadata, compressor=_Sized(metadata.compressor, size))
+    return zarr.Array(zarr.AsyncArray(metadata, StorePath(store, array.path)))
 
 
 class _Borrowing(cpu.NDBuffer):
@@ -84,7 +143,7 @@ def _empty(array: zarr.Array, box: Box) -> np.ndarray:
 
 
 def _read(array: zarr.Array, box: Box) -> np.ndarray:
-    out = _Borrowing(_empty(array, box))
+    out = _Borrowing(_empty(array, box))  # type: ignore[arg-type]
     array.get_basic_selection(box, out=out)
     return out.as_numpy_array() if out.borrowed is None else out.borrowed
 

@@ -120,8 +120,6 @@ def _open(location: Location, path: str = "") -> Any:
                 n.rpartition("/")[0] for n in archive.namelist() if n.rpartition("/")[2] in METADATA
             ]
         store, path = ZipStore(location.url, mode="r"), min(roots, key=len, default="")
-    elif location.local:
-        store = zarr_io.MappedStore(location.url, read_only=True)
     # Consolidated metadata goes stale when an array grows.
     try:
         return zarr.open_array(store, mode="r", path=path)
@@ -133,17 +131,7 @@ def from_node(
     node: Any, variable: str | None, name: str | None, location: Location | None
 ) -> Source:
     """An open array or group."""
-    if location is None:
-        location = _locate(node)
-        if type(node.store) is LocalStore and isinstance(node, zarr.Array):
-            node = zarr.Array(
-                zarr.AsyncArray(
-                    node.metadata,
-                    zarr.storage.StorePath(
-                        zarr_io.MappedStore(node.store.root, read_only=True), node.path
-                    ),
-                )
-            )
+    location = location or _locate(node)
     name = name or (location.name if location else "The Zarr array")
     group = node
     if isinstance(node, zarr.Group) and not anndata.is_sparse(node):
@@ -179,7 +167,7 @@ def from_node(
         attrs["_FillValue"] = node.fill_value  # That is where xarray keeps the code in format 2.
     return ZarrSource(
         name=name,
-        array=node,
+        array=zarr_io.for_reading(node),
         group=group,
         shape=node.shape,
         dtype=node.dtype,
