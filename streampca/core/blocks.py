@@ -10,7 +10,10 @@ import numpy as np
 #: A 2-D NumPy array of any real dtype, or a canonical SciPy CSR array. Never written to.
 Block = Any
 
+#: Its multiples, modulo 1, spread evenly without locking on to any period in the data.
+GOLDEN = 0.6180339887498949
 _SAMPLE_ROWS = 32
+_PLACES = np.arange(_SAMPLE_ROWS) + np.arange(1, _SAMPLE_ROWS + 1) * GOLDEN % 1
 
 
 def is_sparse(block: Block) -> bool:
@@ -35,7 +38,7 @@ def rough_mean(block: Block, weights: np.ndarray | None) -> tuple[np.ndarray, np
     """The mean and deviation of a few rows spread over the block; exact for constant columns."""
     rows = block.shape[0]
     count = min(1 + rows // 8, _SAMPLE_ROWS)
-    where = (np.arange(count) + 0.5) / count
+    where = _PLACES[:count] / count
     if weights is None:
         picked = (where * rows).astype(np.intp)
     else:

@@ -66,7 +66,7 @@ def iterate(
         # The first full pass fixes the scaling, so that every product is of one matrix.
         basis, images = np.vstack([basis, block]), np.vstack([images, image * scaling])
 
-        squares, mix, noise = _ritz_pairs(basis, images, precision)
+        squares, mix, noise = _ritz_pairs(basis, images, precision, options.count or size)
         k = component_count(squares[:size], summary, options)
         room = int((scaling > 0).sum())
         size = min(max(size, block_size(min(k, 2 * size))), room)
@@ -114,7 +114,7 @@ def _image(summary: Summary, options: Options) -> np.ndarray:
 
 
 def _ritz_pairs(
-    basis: np.ndarray, images: np.ndarray, precision: str
+    basis: np.ndarray, images: np.ndarray, precision: str, wanted: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The best eigenvalues within the basis, their vectors' coefficients, and their rounding."""
     small = basis @ images.T
@@ -122,10 +122,15 @@ def _ritz_pairs(
     sizes = np.maximum(small.diagonal(), 0)
     small = np.where(sizes[None, :] < sizes[:, None], small, small.T)
     small = np.triu(small) + np.triu(small, 1).T
-    _, values, mix = np.linalg.svd(linalg.matrix_root(small)[0])
     unit = ROUNDING[precision]
-    touched = np.sqrt(mix**2 @ sizes)
-    return values**2, mix, unit / 3 * values**2 + unit / 50 * values[0] * touched
+    squares, mix = linalg.eigen(small, len)
+    solver_error = linalg.EIGEN_ERROR * squares[0]
+    if precision == "float64" and squares[:wanted][-1] < 1e-5 * squares[0]:
+        # An eigensolver's error is a share of the largest value, which would drown these.
+        _, values, mix = np.linalg.svd(linalg.matrix_root(small, (1e3 * unit) ** 2 * squares[0])[0])
+        squares, solver_error = values**2, linalg.singular_error(values**2)
+    touched = np.sqrt(squares[0] * (mix**2 @ sizes))
+    return squares, mix, solver_error + unit / 3 * squares + unit / 50 * touched
 
 
 def _ritz_errors(squares: np.ndarray, residuals: np.ndarray) -> np.ndarray:

@@ -41,12 +41,13 @@ def eigen(matrix: np.ndarray, count: Callable[[np.ndarray], int]) -> tuple[np.nd
     return values, vectors.T
 
 
-def matrix_root(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def matrix_root(matrix: np.ndarray, noise: float = 0) -> tuple[np.ndarray, np.ndarray]:
     """Rows `B` with `B.T @ B = matrix`, and each column's error.
 
     Decomposing the correlations keeps a column of tiny scale as accurate as a large one.
+    A diagonal entry below `noise` is not trusted as a scale.
     """
-    scale = np.sqrt(np.maximum(matrix.diagonal(), 0))
+    scale = np.sqrt(np.maximum(matrix.diagonal(), noise))
     inverse = np.divide(1, scale, out=np.zeros_like(scale), where=scale > 0)
     values, vectors = np.linalg.eigh(matrix * inverse * inverse[:, None])
     rows = np.sqrt(np.maximum(values, 0))[:, None] * vectors.T * scale

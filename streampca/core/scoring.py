@@ -46,7 +46,8 @@ class Scorer:
         # float32 products are good to about 1e-7 of a row's norm, which must be small beside the
         # least component, and must not overflow.
         least, total = model.variances[-1], model.total_variance
-        in_range = 1e-20 < total < 1e20 and self.scaling.max() < 1e15
+        sizes = np.abs(np.log10(self.scaling[self.scaling > 0]))
+        in_range = 1e-20 < total < 1e20 and sizes.max(initial=0) < 15
         self.single = (
             self.components.astype(np.float32) if in_range and least > 1e-5 * total else None
         )
@@ -139,7 +140,7 @@ class Scorer:
                 return scored
         if errors and not self.complete:
             norms = np.einsum("ij,ij->i", scored.scores, scored.scores)
-            if (lost := scored.errors < _RESOLVED * norms).mean() > 0.01:
+            if (lost := scored.errors < _RESOLVED * norms).sum() > len(lost) / 100:
                 return self._finite(block, errors, careful=True)
             if lost.any():
                 scored.errors[lost] = self._finite(block[lost], errors, careful=True).errors

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from streampca.core.blocks import Block
+from streampca.core.blocks import GOLDEN, Block
 from streampca.core.scoring import Scored, Scorer
 
 WORST_ROWS = 20
@@ -115,8 +115,7 @@ def gather(
     where, bins = rows // step, -(-total // step)
     peaks = np.zeros(bins)
     np.maximum.at(peaks, where, errors)
-    # Multiples of the golden ratio pick rows evenly without locking on to a period in the data.
-    turns = rows.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    turns = rows.astype(np.uint64) * np.uint64(GOLDEN * 2**64)  # Modulo 1, in 64 bits.
     picked = turns <= np.uint64(min(2**64 * SAMPLE_ROWS // total, 2**64 - 1))
     plane = np.zeros((int(picked.sum()), 2))
     plane[:, : scores.shape[1]] = scores[picked, :2]

@@ -10,7 +10,15 @@ from typing import Any
 import numpy as np
 
 from streampca.core import missing, sparse
-from streampca.core.blocks import Block, is_coarse, is_sparse, rough_mean, shifted_tiles, tile_rows
+from streampca.core.blocks import (
+    GOLDEN,
+    Block,
+    is_coarse,
+    is_sparse,
+    rough_mean,
+    shifted_tiles,
+    tile_rows,
+)
 from streampca.core.forms import Factor, Form, Product, Scatter
 from streampca.core.options import Options
 from streampca.core.summary import Summary, merge
@@ -138,9 +146,10 @@ def _sums(
     if recipe.solver == "svd":
         return _factor(block, weights, weight, shift, recipe.rank)
 
-    # Repeating data would round the same way in every piece. A shift that varies with the
-    # position makes those errors independent, so that they grow as a square root.
-    shift += spread * ((start * 0.6180339887498949) % 1 - 0.5) / 4
+    if recipe.probe is None:
+        # Repeating data would round the same way in every piece. A shift that varies with the
+        # position makes those errors independent, so that they grow as a square root.
+        shift += spread * (start * GOLDEN % 1 - 0.5) / 4
     tiles: Iterable[tuple[slice, Block]]
     if is_sparse(block) and block.nnz < _SPARSE_BELOW * height * width:
         tile, shift = sparse.shifted(block, shift)

@@ -158,7 +158,9 @@ class _Solver:
             rough = self._rough(sample, size)
             start = np.zeros((0, width)) if rough is None else rough.vectors
         scaling = sample.scaling(options) if sample.used > 1 else np.ones(width)
-        return krylov.iterate(self._multiply, start, scaling, self.plan.precision, capacity, options)
+        return krylov.iterate(
+            self._multiply, start, scaling, self.plan.precision, capacity, options
+        )
 
     def _multiply(self, probe: np.ndarray, precision: str) -> Summary:
         return self._pass(Recipe("krylov", precision, probe=probe))

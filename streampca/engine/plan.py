@@ -40,10 +40,11 @@ class Pass:
     peak: int  # Projected bytes.
     budget: int
     needed: int  # The least budget that would do.
+    lacking: int  # Bytes that each task lacks, if tasks run in other processes.
 
     @property
     def fits(self) -> bool:
-        return self.needed <= self.budget
+        return self.needed <= self.budget and self.lacking <= 0
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -87,9 +88,7 @@ def plan_fit(rows: Rows, options: Options, machine: Machine, extending: bool = F
         raise too_many(options.count or 0, n, d)
     partial = options.count is not None or options.share is not None
     if options.solver == "krylov" and not partial:
-        raise InputError(
-            "`solver='krylov'` needs `n_components` as a count or a share."
-        )
+        raise InputError("`solver='krylov'` needs `n_components` as a count or a share.")
 
     routes = [("covariance", 0), ("svd", 0)]
     if not extending and (options.solver == "krylov" or min(n, d) > 256) and partial:
@@ -104,16 +103,22 @@ def plan_fit(rows: Rows, options: Options, machine: Machine, extending: bool = F
     ]
     if options.solver == "svd" and partial:
         # Asking for this solver by name means wanting a model that merges, truncated if need be.
-        exact = [plan for plan in plans if plan.division.fits and not plan.division.side]
-        if not exact or (d if extending else min(n, d)) > WIDE:
-            exact = [_plan(rows, options, machine, "svd", 0, d, truncation(options))]
-        plans = exact
+        if not plans[0].division.fits or (d if extending else min(n, d)) > WIDE:
+            plans[0] = _plan(rows, options, machine, "svd", 0, d, truncation(options))
+        plans[0] = replace(plans[0], cost=0)
     if not (fitting := [plan for plan in plans if plan.division.fits]):
-        raise refusal(rows, min((plan.division for plan in plans), key=lambda p: p.needed))
+        raise refusal(
+            rows, min((plan.division for plan in plans), key=lambda p: p.needed + p.lacking)
+        )
     return sorted(fitting, key=lambda plan: plan.cost)
 
 
 def refusal(rows: Rows, division: Pass) -> InputError:
+    if division.needed <= division.budget:
+        return InputError(
+            f"{rows.name} needs {format_bytes(2 * division.lacking)} more memory for each thread of "
+            "each worker. Raise the workers' memory limit, or give each worker fewer threads."
+        )
     return InputError(
         f"{rows.name} ({rows.shape[0]:,} x {rows.shape[1]:,}) needs more than the "
         f"{format_bytes(division.budget)} of memory allowed. `memory='{format_bytes(division.needed)}'` "
@@ -245,8 +250,8 @@ def divide(
     free = machine.budget - held if machine.task_budget is None else machine.task_budget - 2 * state
     # Thinner slices than this would decode each chunk too many times to ever finish.
     least = grain if rows.is_lazy else max(min(grain, 16), grain // 64)
-    needed = machine.budget - free + task_bytes(least)
-    needed = max(needed, held + solve)
+    lacking = 0 if machine.shares_memory else task_bytes(least) - free
+    needed = held + max(solve, task_bytes(least) * machine.shares_memory)
     most = max(
         int(min((free - fixed) / per_line, (free - state - scratch - rows.chunk_bytes) / line)),
         least,
@@ -267,7 +272,9 @@ def divide(
         workers = max(min(workers, (free - tree) // each), 1)
     peak = held + max(tree + (workers if machine.task_budget is None else 1) * each, solve)
     decodes = max(1.0, math.ceil(grain / most))
-    return Pass(side, cuts, tasks, int(workers), decodes, int(peak), machine.budget, int(needed))
+    return Pass(
+        side, cuts, tasks, int(workers), decodes, int(peak), machine.budget, int(needed), lacking
+    )
 
 
 def _cuts(edges: np.ndarray, target: int, most: int) -> np.ndarray:

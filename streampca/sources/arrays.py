@@ -61,7 +61,7 @@ def as_block(values: Any) -> Block:
 
 def from_array(array: Any, name: str = "X", **labels: Any) -> ArraySource:
     """A NumPy, SciPy, Dask or h5py array, or nested lists."""
-    if hasattr(array, "__dask_graph__"):
+    if hasattr(array, "dask") and hasattr(array, "_meta"):
         return _from_dask(array, name, **labels)
     if hasattr(array, "tocsr"):
         array = array.tocsr()

@@ -72,7 +72,9 @@ class Source:
         step, length = 1 if self.chunks is None else self.chunks[axis], self.shape[axis]
         if isinstance(step, np.ndarray):
             return step
-        step *= 1 + length // step // 2**16  # Finer edges than this would never be used.
+        step *= 1 + length // step // (
+            2**16 if self.chunks is None else 2**22
+        )  # Enough to choose from.
         return np.append(np.arange(0, length, step), length)
 
 
@@ -113,7 +115,7 @@ def reading(what: str) -> Iterator[None]:
     except Exception as error:
         if type(error).__module__.partition(".")[0] in ("botocore", "aiohttp", "aiobotocore"):
             raise
-        reason = redact(f"{type(error).__name__}: {error}").splitlines()[0][:300]
+        reason = redact(str(error) or type(error).__name__).splitlines()[0][:300]
         raise InputError(
             f"{what} cannot be read ({reason}). If it is damaged, restore it or write it again."
         ) from error

@@ -94,7 +94,10 @@ def for_reading(array: zarr.Array) -> zarr.Array:
         if metadata.zarr_format == 3:
             if [type(codec) for codec in metadata.codecs] == [BytesCodec, ZstdCodec]:
                 metadata = replace(metadata, codecs=(metadata.codecs[0], _Zstd()))
-        elif not metadata.filters and type(metadata.compressor) in (numcodecs.Zstd, numcodecs.Blosc):
+        elif not metadata.filters and type(metadata.compressor) in (
+            numcodecs.Zstd,
+            numcodecs.Blosc,
+        ):
             metadata = replace(metadata, compressor=_Sized(metadata.compressor, size))
     return zarr.Array(zarr.AsyncArray(metadata, StorePath(store, array.path)))
 

@@ -206,7 +206,7 @@ def load(location: Location) -> Fit:
             raise
         except Exception as error:
             raise InputError(
-                f"The model {location} is damaged ({type(error).__name__}: {error}). "
+                f"The model {location} is damaged ({error}). "
                 "Restore it from a copy, or delete it and fit again."
             ) from error
     raise InputError(
