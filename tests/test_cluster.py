@@ -36,6 +36,7 @@ def test_workers_read_and_write_the_stores_themselves(cli, cluster, monkeypatch)
     local = cli("run", "x.zarr", "--out", "local", "-k", 3)
     monkeypatch.setattr(zarr_io, "read", None)  # In this process only.
     remote = cli("run", "x.zarr", "--out", "out", "-k", 3, "--scheduler", cluster.scheduler_address)
+    assert remote.plan["tasks"] == local.plan["tasks"] == 9
     assert (remote.model_id, remote.mean_error) == (local.model_id, local.mean_error)
     np.testing.assert_array_equal(
         read("out/scores.zarr", "scores"), read("local/scores.zarr", "scores")

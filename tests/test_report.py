@@ -88,12 +88,12 @@ def test_false_alarms_on_held_out_rows(quick, skewed, job):
     x = np.exp((x - x.mean(0)) / 4) if skewed else x
     store("x.zarr", x[:30_000], (10_000, 15))
     getattr(jobs, job)("x.zarr", "out" if job == "run" else "out/model.npz", n_components=4)
+    np.save("more.npy", x[30_000:40_000])
     for _ in ("as fitted", "after an update"):
         report = jobs.report(x[40_000:], "out/model.npz", "new").report
         assert report["limits"]["method"] == ("calibrated" if job == "run" else "theory")
         assert 0.007 < report["flagged"]["squared_error"] / 40_000 < 0.014
         assert 0.007 < report["flagged"]["t2"] / 40_000 < 0.014
-        np.save("more.npy", x[30_000:40_000])
         jobs.update("more.npy", "out/model.npz")
 
 

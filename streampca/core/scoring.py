@@ -175,7 +175,7 @@ class Scorer:
             if lost @ lost > 1e-11 * spread:
                 remainder = (self.centre - shift).astype(precision)
         height, width = block.shape
-        rows = max(tile_rows(width) // 8, min(tile_rows(width), 2 * len(self.components)), 16)
+        rows = tile_rows(width) // 2  # There are two buffers.
         tiles = (
             [(slice(None), dense(block) - shift)]  # Skips the set-up, which one row would feel.
             if height <= 16

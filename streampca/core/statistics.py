@@ -27,17 +27,21 @@ class Histogram:
 
     @classmethod
     def of(cls, values: np.ndarray) -> Histogram:
-        bins = (np.abs(values).view(np.int64) >> _DROPPED_BITS).astype(np.int32)
-        return cls(*np.unique(bins, return_counts=True))
+        return cls._counted(np.abs(values).view(np.int64) >> _DROPPED_BITS, None)
+
+    @classmethod
+    def _counted(cls, bins: np.ndarray, weights: np.ndarray | None) -> Histogram:
+        low = bins.min() if len(bins) else 0
+        counts = np.bincount(bins - low, weights)
+        filled = np.flatnonzero(counts)
+        return cls(filled + low, counts[filled].astype(np.int64))
 
     def merge(self, other: Histogram) -> Histogram:
-        bins, where = np.unique(np.concatenate([self.bins, other.bins]), return_inverse=True)
-        counts = np.bincount(where, np.concatenate([self.counts, other.counts]), len(bins))
-        return Histogram(bins, counts.astype(np.int64))
+        return self._counted(np.append(self.bins, other.bins), np.append(self.counts, other.counts))
 
     def values(self, within: float = 0.5) -> np.ndarray:
         """A value for each bin: its middle, or with `within=1` its upper end."""
-        bits = (self.bins.astype(np.int64) << _DROPPED_BITS) + int(within * 2**_DROPPED_BITS)
+        bits = (self.bins << _DROPPED_BITS) + int(within * 2**_DROPPED_BITS)
         return np.where(self.bins > 0, bits.view(np.float64), 0.0)
 
     def quantile(self, share: float, within: float = 0.5) -> float:
@@ -103,53 +107,68 @@ def profile_features(width: int) -> np.ndarray:
     return np.unique(np.linspace(0, width - 1, min(width, PROFILE_POINTS)).round().astype(np.intp))
 
 
-def gather(
-    scorer: Scorer, block: Block, scored: Scored, t2: np.ndarray, start: int, total: int
-) -> Statistics:
-    """The statistics of one block that starts at row `start` of `total`."""
-    local = np.flatnonzero(~np.isnan(scored.errors))
-    errors, scores = scored.errors, scored.scores
-    if len(local) < len(errors):
-        errors, scores, t2 = errors[local], scores[local], t2[local]
-    rows, step = start + local, course_step(total)
-    where, bins = rows // step, -(-total // step)
-    peaks = np.zeros(bins)
-    np.maximum.at(peaks, where, errors)
-    turns = rows.astype(np.uint64) * np.uint64(GOLDEN * 2**64)  # Modulo 1, in 64 bits.
-    picked = turns <= np.uint64(min(2**64 * SAMPLE_ROWS // total, 2**64 - 1))
-    plane = np.zeros((int(picked.sum()), 2))
-    plane[:, : scores.shape[1]] = scores[picked, :2]
+class Gatherer:
+    """Takes the statistics of blocks, out of `total` rows."""
 
-    top = (
-        np.argpartition(-errors, min(WORST_ROWS, len(errors) - 1))[:WORST_ROWS]
-        if len(local)
-        else local
-    )
-    top = top[np.lexsort((top, -errors[top]))]
-    return Statistics(
-        scored=len(local),
-        score_squares=np.einsum("ij,ij->j", scores, scores, dtype=np.float64),
-        feature_errors=scored.feature_errors,
-        feature_sums=scored.feature_sums,
-        errors=Histogram.of(errors),
-        t2=Histogram.of(t2),
-        course=np.array([np.bincount(where, weights, bins) for weights in (None, errors)], float),
-        peaks=peaks,
-        sample=np.column_stack([rows[picked], errors[picked], t2[picked], plane]),
-        worst=Worst(
-            rows[top], errors[top], t2[top], *_blame(scorer, block[local[top]], scores[top])
-        ),
-    )
+    def __init__(self, scorer: Scorer, total: int) -> None:
+        self.scorer, self.total = scorer, total
+        self.shown = profile_features(len(scorer.mean))
+        # The largest errors met in this process. A row below them all cannot be among the worst,
+        # so it is spared the search for features to blame, and the merged result is the same.
+        self._largest: dict[int, float] = {}
 
+    def __call__(self, block: Block, scored: Scored, t2: np.ndarray, start: int) -> Statistics:
+        local = np.flatnonzero(~np.isnan(scored.errors))
+        errors, scores, total = scored.errors, scored.scores, self.total
+        if len(local) < len(errors):
+            errors, scores, t2 = errors[local], scores[local], t2[local]
+        rows, step = start + local, course_step(total)
+        where, bins = rows // step, -(-total // step)
+        course, peaks = np.zeros((2, bins)), np.zeros(bins)
+        firsts = np.flatnonzero(np.diff(where, prepend=-1))
+        course[0, where[firsts]] = np.diff(firsts, append=len(rows))
+        course[1, where[firsts]] = np.add.reduceat(errors, firsts)
+        peaks[where[firsts]] = np.maximum.reduceat(errors, firsts)
+        turns = rows.astype(np.uint64) * np.uint64(GOLDEN * 2**64)  # Modulo 1, in 64 bits.
+        picked = np.flatnonzero(turns <= np.uint64(min(2**64 * SAMPLE_ROWS // total, 2**64 - 1)))
+        plane = np.zeros((len(picked), 2))
+        plane[:, : scores.shape[1]] = scores[picked, :2]
+        top = self._candidates(rows, errors)
+        return Statistics(
+            scored=len(local),
+            score_squares=np.einsum("ij,ij->j", scores, scores, dtype=np.float64),
+            feature_errors=scored.feature_errors,
+            feature_sums=scored.feature_sums,
+            errors=Histogram.of(errors),
+            t2=Histogram.of(t2),
+            course=course,
+            peaks=peaks,
+            sample=np.column_stack([rows[picked], errors[picked], t2[picked], plane]),
+            worst=Worst(
+                rows[top], errors[top], t2[top], *self._blame(block, local[top], scores[top])
+            ),
+        )
 
-def _blame(
-    scorer: Scorer, block: Block, scores: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    z, fitted = scorer.fitted_space(block), scores @ scorer.components
-    shown, few = profile_features(z.shape[1]), min(BLAMED_FEATURES, z.shape[1])
-    profiles = np.stack([z[:, shown], fitted[:, shown]], axis=1)
-    z -= fitted
-    features = np.argpartition(-np.abs(z), few - 1, axis=1)[:, :few]
-    residuals = np.take_along_axis(z, features, axis=1)
-    order = np.argsort(-np.abs(residuals), axis=1)
-    return np.take_along_axis(features, order, 1), np.take_along_axis(residuals, order, 1), profiles
+    def _candidates(self, rows: np.ndarray, errors: np.ndarray) -> np.ndarray:
+        known = self._largest
+        top = np.flatnonzero(errors >= (min(known.values()) if len(known) == WORST_ROWS else 0))
+        top = top[np.argsort(-errors[top], kind="stable")[:WORST_ROWS]]
+        both = known | dict(zip(rows[top].tolist(), errors[top].tolist(), strict=True))
+        self._largest = dict(sorted(both.items(), key=lambda item: -item[1])[:WORST_ROWS])
+        return top
+
+    def _blame(
+        self, block: Block, rows: np.ndarray, scores: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        scorer, shown = self.scorer, self.shown
+        few = min(BLAMED_FEATURES, len(scorer.mean))
+        features, residuals = np.empty((len(rows), few), np.intp), np.empty((len(rows), few))
+        profiles = np.empty((len(rows), 2, len(shown)))
+        for i, row in enumerate(rows):
+            [z], fitted = scorer.fitted_space(block[row : row + 1]), scores[i] @ scorer.components
+            profiles[i] = z[shown], fitted[shown]
+            sizes = -np.abs(z := z - fitted)
+            largest = np.argpartition(sizes, few - 1)[:few]
+            features[i] = largest[np.argsort(sizes[largest])]
+            residuals[i] = z[features[i]]
+        return features, residuals, profiles

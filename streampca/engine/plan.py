@@ -18,6 +18,7 @@ from streampca.core.spectrum import too_many
 from streampca.core.summarize import Recipe
 from streampca.engine.machine import BASE_BYTES, Machine, format_bytes
 from streampca.errors import InputError
+from streampca.sources.base import distinct
 from streampca.sources.rows import Rows
 
 BLOCK_BYTES = 2**24
@@ -266,7 +267,7 @@ def divide(
     # Merging in a tree holds one state for each level.
     levels = int(min(max((free - each) / 2 / max(state, 1), 1), math.log2(MAX_TASKS)))
     tasks = len(cuts) - 1 if rows.is_lazy else min(len(cuts) - 1, 2**levels)
-    tree = state * min(levels, math.ceil(math.log2(tasks)))
+    tree = state * max(min(levels, math.ceil(math.log2(tasks))) - 1, 0)
     workers = min(machine.threads, tasks)
     if machine.task_budget is None:
         workers = max(min(workers, (free - tree) // each), 1)
@@ -283,7 +284,7 @@ def _cuts(edges: np.ndarray, target: int, most: int) -> np.ndarray:
     if total <= min(1.5 * target, most):
         return edges[[0, -1]]
     marks = np.arange(0, total, max(target, total // len(edges)))
-    cuts = np.unique(np.append(edges[np.searchsorted(edges, marks)], total))
+    cuts = distinct(np.append(edges[np.searchsorted(edges, marks)], total))
     if np.diff(cuts).max() > most:
         long = np.flatnonzero(np.diff(cuts) > most)
         cuts = np.union1d(cuts, edges[np.isin(np.searchsorted(cuts, edges, "right") - 1, long)])
@@ -310,7 +311,7 @@ def plan_rows(
     if not rows.shape[0]:
         raise InputError(f"{rows.name} has no rows (n_samples=0), so there is nothing to score.")
     width, shape = rows.shape[1], rows.sample_shape
-    scratch = 24 * width * tile_rows(width) // 4 + 24 * 20 * width + model_bytes
+    scratch = 8 * width * tile_rows(width) + 4 * model_bytes
     division = divide(
         rows, machine, 0, 2**20 + 16 * width, scratch, 3 * model_bytes, extra=3 * output_bytes + 100
     )

@@ -11,7 +11,7 @@ from streampca.core.blocks import Block
 from streampca.core.limits import Limits
 from streampca.core.model import Model
 from streampca.core.scoring import Scorer, score_dtype
-from streampca.core.statistics import Statistics, gather
+from streampca.core.statistics import Gatherer, Statistics
 from streampca.engine.graph import Runner
 from streampca.engine.machine import Machine
 from streampca.engine.plan import Pass, plan_rows
@@ -30,20 +30,21 @@ class _Work:
     scorer: Scorer
     scores: results.Target | None
     errors: tuple[results.Target, ...]
-    total: int
+    gather: Gatherer
 
     def __call__(self, block: Block, start: int) -> Statistics | None:
         scorer = self.scorer
         if not self.errors:
             assert self.scores is not None
-            return self.scores.write(start, scorer.project(block, start))
+            self.scores.write(start, scorer.project(block, start))
+            return None
         scored = scorer.score(block, start)
         t2 = scorer.t2_of(scored.scores)
         if self.scores is not None:
             self.scores.write(start, scorer.finish(scored.scores, block.dtype))
         for target, values in zip(self.errors, (scored.errors, t2), strict=True):
             target.write(start, values)
-        return gather(scorer, block, scored, t2, start, self.total)
+        return self.gather(block, scored, t2, start)
 
 
 def _merge(a: Statistics | None, b: Statistics | None) -> Statistics | None:
@@ -101,7 +102,7 @@ def score(
     """Write the groups named. The first `held` rows are in the finished scores already."""
     k, samples = len(model.variances), rows.samples
     chunks = results.chunks_of(outputs.folder / scores, "scores")[:-1] if scores and held else None
-    division, chunk = plan_scoring(rows, machine, k, chunks and int(np.prod(chunks)))
+    division, chunk = plan_scoring(rows, machine, k, int(np.prod(chunks)) if chunks else None)
     if extend := chunk == chunks:
         cuts = division.cuts[np.searchsorted(division.cuts, held, "right") - 1 :]
         division = replace(division, cuts=cuts, tasks=min(division.tasks, len(cuts) - 1))
@@ -113,9 +114,9 @@ def score(
         for name in (scores, errors)
         if name
     ]
-    components = Axes((k,), ("component",), {}, True)
+    scorer, components = Scorer(model), Axes((k,), ("component",), {}, True)
     work = _Work(
-        Scorer(model),
+        scorer,
         groups[0].array("scores", samples, chunk, components, score_dtype(rows.dtype))
         if scores
         else None,
@@ -124,7 +125,7 @@ def score(
             for name in ("squared_error", "t2")
             if errors
         ),
-        rows.shape[0],
+        Gatherer(scorer, rows.shape[0]),
     )
     checkpoints = outputs.checkpoints(scope) if scope else None
     runner = Runner(

@@ -13,7 +13,7 @@ from streampca.core.blocks import Block, dense, is_sparse
 from streampca.errors import InputError
 from streampca.sources.arrays import as_block
 from streampca.sources.axes import Axes, boxes, sliced
-from streampca.sources.base import Box, Source
+from streampca.sources.base import Box, Source, distinct
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +64,7 @@ class Part:
             if len(inner) <= shape[depth] or len(edges) > 4096:
                 break
         edges = edges * unit
-        return edges if side else np.unique(np.clip(edges, self.start, self.stop)) - self.start
+        return edges if side else distinct(np.clip(edges, self.start, self.stop)) - self.start
 
     def read(self, rows: slice, features: slice) -> Block:
         columns = list(boxes(self.shape(1), features.start, features.stop))

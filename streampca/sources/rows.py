@@ -16,7 +16,7 @@ from streampca.core.missing import BadValue
 from streampca.core.options import Options, listed
 from streampca.errors import InputError
 from streampca.sources.axes import Axes, concatenated, latitude_weights, on_grid
-from streampca.sources.base import Source
+from streampca.sources.base import Source, distinct
 from streampca.sources.part import Part, joined
 
 Stamps = tuple[tuple[int, ...], np.ndarray] | None
@@ -113,7 +113,7 @@ class Rows:
         shifted = [
             part.edges(0) + start for part, start in zip(self.parts, self.starts, strict=False)
         ]
-        return np.unique(np.concatenate(shifted))
+        return distinct(np.concatenate(shifted))
 
     def read(self, side: int, start: int, stop: int) -> Block:
         """Some whole rows (side 0) or some whole columns (side 1)."""

@@ -1,0 +1,46 @@
+"""Report the new rows against the current model, then learn from them if they pass the gate.
+
+    python pipelines/nightly.py data.zarr --out results -k 20
+
+The first night fits the model. Rows that fail the gate are set aside, and the exit code is 3.
+Rewriting them in the source makes them new again.
+"""
+
+import argparse
+import sys
+
+from streampca import BusyError, InputError, jobs
+from streampca.location import Location
+
+
+def nightly(source: list[str], out: str, k: float, max_flagged: float) -> int:
+    model = f"{out}/model.npz"
+    if not Location.of(model).exists():
+        print(f"Fitted {jobs.run(source, out, n_components=k).rows:,} rows.")
+        return 0
+    report = jobs.report(source, model, f"{out}/latest", new_only=True, max_flagged=max_flagged)
+    if not report.rows_scored:
+        print("No new rows.")
+        return 0
+    # Rows that arrived after the report have not been through the gate, so they wait.
+    jobs.update(source, model, rows=(0, report.rows), set_aside=not report.passed)
+    outcome = "Learned from" if report.passed else "Set aside"
+    print(f"{outcome} {report.rows_scored:,} rows, {report.flagged_rows:,} of them flagged.")
+    return 0 if report.passed else 3
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("source", nargs="+")
+    parser.add_argument("--out", required=True, help="the folder of the model and the reports")
+    parser.add_argument("-k", type=int, help="components; by default, 95%% of the variance")
+    parser.add_argument("--max-flagged", type=float, default=0.1, help="the gate, as a share")
+    args = parser.parse_args()
+    try:
+        sys.exit(nightly(args.source, args.out, args.k or 0.95, args.max_flagged))
+    except (InputError, BusyError) as error:
+        parser.exit(4 if isinstance(error, BusyError) else 2, f"Error: {error}\n")
+
+
+if __name__ == "__main__":
+    main()
