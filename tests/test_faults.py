@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -97,6 +98,13 @@ def test_a_second_job_exits_with_code_4_and_a_dead_one_does_not_block(cli, long_
     cli(*RUN)
 
 
+def failing(real, writes, fault, publishing, source, target):
+    if next(writes) == fault:
+        publishing.append(any(Path("out").glob(".streampca/*/ready")))
+        raise OSError(errno.ENOSPC, "No space left on device")
+    real(source, target)
+
+
 @pytest.mark.parametrize("job", ["run", "update", "project"])
 def test_a_full_disk_at_each_write_in_turn(cli, monkeypatch, job):
     monkeypatch.setattr(page, "_picture", lambda *_: "")  # Drawing would take most of the time.
@@ -119,16 +127,9 @@ def test_a_full_disk_at_each_write_in_turn(cli, monkeypatch, job):
         with monkeypatch.context() as faulty:
             # Every file, ours or zarr's, reaches its place by one of these two calls.
             for name in ("replace", "rename"):
-
-                def failing(
-                    source, target, real=getattr(os, name), at=fault, seen=writes, late=publishing
-                ):
-                    if next(seen) == at:
-                        late.append(any(Path("out").glob(".streampca/*/ready")))
-                        raise OSError(errno.ENOSPC, "No space left on device")
-                    real(source, target)
-
-                faulty.setattr(os, name, failing)
+                faulty.setattr(
+                    os, name, partial(failing, getattr(os, name), writes, fault, publishing)
+                )
             code = streampca.cli.run([*command, "--quiet"])
         if code == 0:
             break

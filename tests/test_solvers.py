@@ -3,6 +3,7 @@
 import os
 import warnings
 from functools import reduce
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -122,7 +123,7 @@ def test_the_merge_law_for_every_form_of_summary(solver, first, second, half_lif
         summarize(
             (sparse.csr_array if as_csr else np.array)(x[i:j]), i, weights[i:j], options, recipe
         )
-        for i, j in zip(cuts, cuts[1:], strict=False)
+        for i, j in pairwise(cuts)
     )
     w = weights * 0.5 ** (np.arange(40)[::-1] / (half_life or np.inf))
     mean = w @ x / w.sum()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +13,7 @@ Block = Any
 
 #: Its multiples, modulo 1, spread evenly without locking on to any period in the data.
 GOLDEN = 0.6180339887498949
+_thread = threading.local()
 _SAMPLE_ROWS = 32
 _PLACES = np.arange(_SAMPLE_ROWS) + np.arange(1, _SAMPLE_ROWS + 1) * GOLDEN % 1
 
@@ -37,7 +39,7 @@ def tile_rows(width: int) -> int:
 def rough_mean(block: Block, weights: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
     """The mean and deviation of a few rows spread over the block; exact for constant columns."""
     rows = block.shape[0]
-    count = min(1 + rows // 8, _SAMPLE_ROWS)
+    count = min(rows, 4 + rows // 32, _SAMPLE_ROWS)
     where = _PLACES[:count] / count
     if weights is None:
         picked = (where * rows).astype(np.intp)
@@ -51,14 +53,26 @@ def rough_mean(block: Block, weights: np.ndarray | None) -> tuple[np.ndarray, np
     return first + mean, np.sqrt(np.einsum("ij,ij->j", sample, sample) / count)
 
 
+def _scratch(size: int, dtype: Any) -> np.ndarray:
+    """Memory that a worker thread keeps, since fresh pages cost as much as the subtraction."""
+    if threading.current_thread() is threading.main_thread():
+        return np.empty(size, dtype)
+    needed = size * np.dtype(dtype).itemsize
+    if len(getattr(_thread, "memory", ())) < max(needed, 1):
+        _thread.memory = np.empty(needed + 8, np.uint8)
+    return _thread.memory[:needed].view(dtype)
+
+
 def shifted_tiles(
     block: Block, shift: np.ndarray, precision: Any, rows: int
 ) -> Iterator[tuple[slice, np.ndarray]]:
-    """Yield `(span, block[span] - shift)`, each tile overwriting the last in one buffer."""
+    """Yield `(span, block[span] - shift)`, each tile overwriting the last one of this thread."""
     total, width = block.shape
     rows = min(rows, total)
     by_column = not is_sparse(block) and abs(block.strides[0]) < abs(block.strides[1])
-    buffer = np.empty((rows, width), precision, order="F" if by_column else "C")
+    buffer = _scratch(rows * width, precision).reshape(
+        (rows, width), order="F" if by_column else "C"
+    )
     shifts = np.broadcast_to(shift, buffer.shape)
     if width < 32 and total > rows and not by_column:
         shifts = shifts.copy()  # NumPy broadcasts slowly over short rows.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from streampca.core.linalg import EPS, matrix_root, row_spectrum, triangle
+from streampca.core.linalg import EPS, matrix_root, row_spectrum, triangle, with_outer
 
 
 @dataclass(frozen=True)
@@ -17,10 +17,7 @@ class Scatter:
 
     def plus(self, decay: float, other: Scatter, row: np.ndarray) -> Scatter:
         """`decay * S + S_other + outer(row, row)`, as in every form."""
-        matrix = np.multiply.outer(row, row)
-        matrix += other.matrix
-        matrix += self.matrix if decay == 1 else decay * self.matrix
-        return Scatter(matrix)
+        return Scatter(with_outer(other.matrix, row, row, self.matrix, decay))
 
     def as_factor(self) -> tuple[Factor, np.ndarray]:
         """The same scatter as a factor, and the rounding that the conversion adds."""
@@ -46,7 +43,7 @@ class Factor:
         rows = np.vstack([earlier, other.rows, row])
         return Factor(rows, min(ranks, default=None), decay * self.dropped + other.dropped)
 
-    def compact(self, scaling: np.ndarray) -> Factor:
+    def compact(self, scaling: np.ndarray, varying: np.ndarray) -> Factor:
         """Fold surplus rows away. Truncation keeps what matters most under `scaling`."""
         height, width = self.rows.shape
         if self.rank is None or self.rank >= width:
@@ -56,8 +53,8 @@ class Factor:
         scaled = self.rows if (scaling == 1).all() else self.rows * scaling
         squares, left, slack = row_spectrum(scaled, self.rank + 1)
         lost = squares[self.rank] + slack[self.rank] if len(squares) > self.rank else 0.0
-        # A column that is all zero so far lost nothing, whatever its scaling becomes later.
-        live = (scaling > 0) & self.rows.any(axis=0)
+        # A column that is constant so far lost nothing, whatever its scaling becomes later.
+        live = (scaling > 0) & varying
         dropped = np.divide(lost, scaling**2, out=np.zeros(width), where=live)
         return Factor(left[: self.rank] @ self.rows, self.rank, self.dropped + dropped)
 
@@ -75,10 +72,8 @@ class Product:
     values: np.ndarray
 
     def plus(self, decay: float, other: Product, row: np.ndarray) -> Product:
-        values = np.multiply.outer(self.probe @ row, row)
-        values += other.values
-        values += self.values if decay == 1 else decay * self.values
-        return Product(self.probe, values)
+        left = self.probe @ row.astype(self.probe.dtype, copy=False)
+        return Product(self.probe, with_outer(other.values, left, row, self.values, decay))
 
 
 @dataclass(frozen=True)

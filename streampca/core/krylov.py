@@ -29,7 +29,7 @@ class Outgrown(InputError):
 
 def block_size(count: int) -> int:
     """Rows multiplied in each pass. The spare ones widen the gap that convergence feeds on."""
-    return count + max(count // 2, 24)
+    return (count + max(count // 2, 20) + 15) // 16 * 16  # BLAS is fastest at multiples of 16.
 
 
 def iterate(
@@ -51,20 +51,23 @@ def iterate(
     # Random rows reach whatever the rough components miss.
     start = start[: size - 8]
     block = np.vstack([start, random.standard_normal((size - len(start), width))])
-    basis = images = np.zeros((0, width))
+    # The basis and its products grow in place. Pages that are never reached cost nothing.
+    store, held = np.empty((2, min(capacity, width), width)), 0
     for number in range(1, MAX_PASSES + 1):
-        block = _extension(basis, block, scaling > 0, random)
+        block = _extension(store[0, :held], block, scaling > 0, random)
         # Scaled to at most 1, so that a standardised tiny column cannot overflow float32.
         unit = scaling.max() or 1.0
-        summary = multiply((block * (scaling / unit)).astype(precision), precision)
+        summary = multiply((block * (scaling / unit)).astype(precision, order="F"), precision)
         check_solvable(summary, options)
-        image = unit * _image(summary, options)
+        image = np.float64(unit) * _image(summary, options)
         if not np.allclose(scaling, actual := summary.scaling(options), rtol=1e-4, atol=0):
             block, scaling = image * actual, actual  # The pass still served as a power step.
-            basis = images = np.zeros((0, width))
+            held = 0
             continue
         # The first full pass fixes the scaling, so that every product is of one matrix.
-        basis, images = np.vstack([basis, block]), np.vstack([images, image * scaling])
+        store[0, held : held + len(block)] = block
+        np.multiply(image, scaling, out=store[1, held : held + len(block)])
+        basis, images = store[:, : (held := held + len(block))]
 
         squares, mix, noise = _ritz_pairs(basis, images, precision, options.count or size)
         k = component_count(squares[:size], summary, options)
@@ -75,7 +78,6 @@ def iterate(
                 f"`n_components={options.n_components!r}` needs over {min(k, len(squares))} "
                 "components, more than fit in `memory`. Give a count, a lower share or more memory."
             )
-        vectors = mix[:size] @ basis
         block = mix[:size] @ images
         block -= (block @ basis.T) @ basis
         residuals = np.sqrt(np.einsum("ij,ij->i", block, block))
@@ -93,15 +95,15 @@ def iterate(
             break
         if (noise[: len(allowed)] > allowed / 2).any() or len(basis) >= room:
             # Rounding is in the way. Products of the separated components round far less.
-            block, precision = vectors, "float64"
-            basis = images = np.zeros((0, width))
-        elif len(basis) + size > capacity:
-            keep = mix[: max(size, capacity // 2 - size // 2)]
-            basis, images = keep @ basis, keep @ images
+            block, precision, held = mix[:size] @ basis, "float64", 0
+        elif len(basis) + size > capacity < room:
+            held = max(size, (capacity - size) // 2)
+            for part in (basis, images):
+                part[:held] = mix[:held] @ part
     k = min(k, len(top))
     # A standardised fit ran under the first pass's scaling, which rounding sets apart a little.
     drift = 2 * np.abs(np.divide(actual, scaling, out=np.ones(width), where=scaling > 0) - 1).max()
-    form = Spectrum(top[: summary.rank], vectors[:k], errors[:k] + drift * top[:k])
+    form = Spectrum(top[: summary.rank], mix[:k] @ basis, errors[:k] + drift * top[:k])
     return replace(summary, form=form)
 
 

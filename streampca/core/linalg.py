@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 
 import numpy as np
+
+from streampca.core.blas import one_blas_thread
 
 EPS = float(np.finfo(np.float64).eps)
 #: LAPACK's eigenvalues are off by at most this share of the largest.
@@ -15,15 +18,22 @@ SINGULAR_ERROR = 128 * EPS
 
 def eigen(matrix: np.ndarray, count: Callable[[np.ndarray], int]) -> tuple[np.ndarray, np.ndarray]:
     """All eigenvalues, descending, and the first `count(eigenvalues)` vectors as rows."""
-    size = len(matrix)
-    if size <= 96:
+    if len(matrix) <= 64:
         values, vectors = np.linalg.eigh(matrix)
         values = np.maximum(values[::-1], 0)
         return values, vectors.T[::-1][: count(values)]
+    # NumPy and SciPy each have a pool of BLAS threads, and the idle one spins for a while.
+    with one_blas_thread if len(matrix) < 1000 else nullcontext():
+        return _by_tridiagonal(matrix, count)
 
-    # One reduction to tridiagonal form serves all the values and then only the vectors wanted.
+
+def _by_tridiagonal(
+    matrix: np.ndarray, count: Callable[[np.ndarray], int]
+) -> tuple[np.ndarray, np.ndarray]:
+    """One reduction serves all the values, and then only the vectors that are wanted."""
     from scipy.linalg import eigh_tridiagonal, lapack
 
+    size = len(matrix)
     unit = matrix.diagonal().max() or 1.0  # Unlike eigh, these routines do not guard the range.
     packed, diagonal, beside, tau, _ = lapack.dsytrd(
         (matrix / unit).T, lower=1, lwork=64 * size, overwrite_a=1
@@ -59,7 +69,8 @@ def triangle(rows: np.ndarray) -> np.ndarray:
     from scipy.linalg import lapack
 
     width = rows.shape[1]
-    return np.triu(lapack.dgeqrt(min(32, width), rows)[0][:width])
+    with one_blas_thread if width < 1000 else nullcontext():
+        return np.triu(lapack.dgeqrt(min(32, width), rows)[0][:width])
 
 
 def singular_error(squares: np.ndarray) -> np.ndarray:
@@ -98,6 +109,24 @@ def orthonormal(rows: np.ndarray) -> np.ndarray:
         if np.abs(gram).sum(axis=1).max() < 1.5:
             return np.linalg.inv(np.linalg.cholesky(gram)) @ rows
     return np.linalg.qr(rows.T)[0].T
+
+
+def with_outer(
+    matrix: np.ndarray,
+    left: np.ndarray,
+    right: np.ndarray,
+    more: np.ndarray | None = None,
+    times: float = 1,
+) -> np.ndarray:
+    """`matrix + outer(left, right) + times * more` in float64, in strips that stay in cache."""
+    result = np.empty(matrix.shape)
+    for first in range(0, len(result), step := max(2**15 // len(right), 1)):
+        span = slice(first, first + step)
+        strip = np.multiply(left[span, None], right, out=result[span])
+        strip += matrix[span]
+        if more is not None:
+            strip += more[span] if times == 1 else np.float64(times) * more[span]
+    return result
 
 
 def sorted_errors(values: np.ndarray, errors: np.ndarray) -> np.ndarray:

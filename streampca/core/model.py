@@ -52,7 +52,7 @@ class Model:
         """A digest of all that decides the scores, which ties outputs to their model."""
         digest = hashlib.sha256(repr((self.center, self.whiten, self.missing)).encode())
         for array in (self.components, self.variances, self.mean, self.scaling):
-            digest.update(np.ascontiguousarray(array))
+            digest.update(np.ascontiguousarray(array).data)
         return digest.hexdigest()[:16]
 
     def aligned_with(self, earlier: Model) -> Model:

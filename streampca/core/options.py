@@ -163,7 +163,7 @@ def check_weights(values: np.ndarray, name: str) -> None:
         )
 
 
-def listed(names: Sequence[Any], most: int = 8) -> str:
+def listed(names: Sequence[Any] | np.ndarray, most: int = 8) -> str:
     """The first few names, quoted, for a message."""
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(repr(str(name)) for name in names[:most]) + more

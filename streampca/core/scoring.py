@@ -118,7 +118,7 @@ class Scorer:
                 return scored
             height, width = block.shape
             gaps = missing.find_gaps(block, np.arange(start, start + height), self.options)
-            per_row = gaps.sum(axis=1)
+            per_row = missing.per_row(gaps)
             partial = (per_row > 0) & (per_row < width)
             if partial.any() and self.model.missing == "error":
                 row = int(partial.argmax())
@@ -134,10 +134,9 @@ class Scorer:
         if is_sparse(block) and not careful:
             scored = self._sparse(block, errors)
         else:
-            single = self.single is not None and is_coarse(block.dtype) and not careful
-            scored = self._dense(block, errors, self.single if single else self.components)
-            if not single:
-                return scored
+            if self.single is None or not is_coarse(block.dtype) or careful:
+                return self._dense(block, errors, self.components)
+            scored = self._dense(block, errors, self.single)
         if errors and not self.complete:
             norms = np.einsum("ij,ij->i", scored.scores, scored.scores)
             if (lost := scored.errors < _RESOLVED * norms).sum() > len(lost) / 100:

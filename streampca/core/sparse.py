@@ -37,7 +37,8 @@ def gram(block: Block) -> np.ndarray:
         return (block.T @ block).toarray()
     product = np.zeros((width, width))
     # Unsigned indices spare Numba a test for negative ones in the inner loop.
-    kernel(block.indptr.astype(np.uint64), block.indices.astype(np.uint32), block.data, product)
+    indices = block.indices.astype(np.uint16 if width <= 2**16 else np.uint32)
+    kernel(block.indptr.astype(np.uint64), indices, block.data, product)
     return product
 
 
@@ -47,13 +48,13 @@ def _compiled() -> Any:
         import numba
     except ImportError:
         return None
-    return numba.njit(_gram, nogil=True, cache=True)
+    return numba.njit(_gram, nogil=True, cache=True, fastmath={"contract"})
 
 
 def _gram(indptr: np.ndarray, indices: np.ndarray, data: np.ndarray, out: np.ndarray) -> None:
     """Walk each tile column by column, so that one row of `out` stays in cache."""
     rows, width = len(indptr) - 1, len(out)
-    tile = max(64, 60_000 * rows // max(len(data), 1), 4 * width * rows // max(len(data), 1))
+    tile = max(64, 250_000 * rows // max(len(data), 1))
     for first in range(0, rows, tile):
         last = min(first + tile, rows)
         # A counting sort lists the tile's entries by column, each with the end of its row.

@@ -68,7 +68,8 @@ class Stream:
         options, solver = self.options, self.options.solver
 
         def plus(earlier: Summary, recipe: Recipe) -> Summary:
-            return merge(earlier, summarize(block, summary.rows, weights, options, recipe), options)
+            more = summarize(block, summary.rows, weights, options, recipe)
+            return merge(earlier, more, options).compact(options)
 
         if solver == "covariance":
             return plus(summary.as_scatter(), Recipe())

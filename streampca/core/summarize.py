@@ -13,6 +13,7 @@ from streampca.core import missing, sparse
 from streampca.core.blocks import (
     GOLDEN,
     Block,
+    dense,
     is_coarse,
     is_sparse,
     rough_mean,
@@ -20,6 +21,7 @@ from streampca.core.blocks import (
     tile_rows,
 )
 from streampca.core.forms import Factor, Form, Product, Scatter
+from streampca.core.linalg import with_outer
 from streampca.core.options import Options
 from streampca.core.summary import Summary, merge
 
@@ -46,9 +48,9 @@ class Recipe:
         if self.solver == "covariance":
             return max(2**23 // width, 8 * width) if width > 256 else 2**15
         if self.solver == "krylov":
-            return max(2**23 // width, 256)
+            return min(max(2**21 // width, 256), max(2**24 // width, 32), 8192)
         return (
-            2 * self.rank if self.rank else max(2**18 // width, min(4 * width, 2**24 // width), 1)
+            4 * self.rank if self.rank else max(2**18 // width, min(4 * width, 2**24 // width), 1)
         )
 
 
@@ -59,7 +61,7 @@ def summarize(
     block = options.select(block)
     height, width = block.shape
     step = recipe.piece_rows(width)
-    if is_sparse(block) and recipe.solver != "svd":
+    if _stays_sparse(block) and recipe.solver != "svd":
         step = max(height, 1)
     pieces = (
         _piece(
@@ -71,7 +73,11 @@ def summarize(
         )
         for first in range(0, max(height, 1), step)
     )
-    return reduce(partial(merge, options=options, independent=True), pieces).compact(options)
+    return reduce(partial(merge, options=options, independent=True), pieces)
+
+
+def _stays_sparse(block: Block) -> bool:
+    return is_sparse(block) and block.nnz < _SPARSE_BELOW * block.shape[0] * block.shape[1]
 
 
 def _piece(
@@ -151,31 +157,38 @@ def _sums(
         # position makes those errors independent, so that they grow as a square root.
         shift += spread * (start * GOLDEN % 1 - 0.5) / 4
     tiles: Iterable[tuple[slice, Block]]
-    if is_sparse(block) and block.nnz < _SPARSE_BELOW * height * width:
+    if _stays_sparse(block):
         tile, shift = sparse.shifted(block, shift)
         tiles = [(slice(None), tile)]
     else:
         shift = shift.astype(np.result_type(block.dtype, recipe.precision))
-        rows = tile_rows(width) if recipe.probe is not None else max(tile_rows(width), 4 * width)
+        rows = max(tile_rows(width), 4 * width) if recipe.probe is None else height
         tiles = shifted_tiles(block, shift, recipe.precision, rows)
     total = np.zeros(width)
     weighted = _weighted(tiles, weights, total)
-    product, squares = _gram(weighted) if recipe.probe is None else _probed(weighted, recipe)
+    if recipe.probe is None:
+        product, squares = _gram(weighted)
+    else:
+        [(tile, roots)] = weighted
+        product, squares = _probed(tile, roots, recipe.probe, weight)
     if not (np.isfinite(total).all() and np.isfinite(squares).all()):
         return None
     if recipe.precision == "float32" and _underflows(block, shift, squares, options):
         return None
 
     offset = total / (weight or 1)
-    root = offset * np.sqrt(weight)
-    product -= np.multiply.outer(root if recipe.probe is None else recipe.probe @ root, root)
-    form = Scatter(product) if recipe.probe is None else Product(recipe.probe, product)
+    form: Form
+    if recipe.probe is None:
+        root = offset * np.sqrt(weight)
+        form = Scatter(with_outer(product, -root, root))
+    else:
+        form = Product(recipe.probe, product)
     return _Sums(weight, shift.astype(np.float64), offset, squares, form)
 
 
 def _weighted(
     tiles: Iterable[tuple[slice, Block]], weights: np.ndarray | None, total: np.ndarray
-) -> Iterator[Block]:
+) -> Iterator[tuple[Block, np.ndarray]]:
     """Scale each row by the root of its weight, and add the weighted column sums to `total`."""
     for span, tile in tiles:
         roots = np.ones(tile.shape[0], tile.dtype)
@@ -186,35 +199,38 @@ def _weighted(
             else:
                 tile *= roots[:, None]
         total += roots @ tile
-        yield tile
+        yield tile, roots
 
 
-def _gram(tiles: Iterable[Block]) -> tuple[np.ndarray, np.ndarray]:
+def _gram(tiles: Iterable[tuple[Block, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
     total: Any = None
-    for tile in tiles:
+    for tile, _ in tiles:
         product = sparse.gram(tile) if is_sparse(tile) else tile.T @ tile
-        total = np.asarray(product, np.float64) if total is None else np.add(total, product, total)
-    return total, total.diagonal().copy()
+        total = product if total is None else np.add(total, product, dtype=np.float64)
+    return total, total.diagonal().astype(np.float64)
 
 
-def _probed(tiles: Iterable[Block], recipe: Recipe) -> tuple[np.ndarray, np.ndarray]:
-    assert recipe.probe is not None
-    probe = recipe.probe.astype(recipe.precision, copy=False)
-    total, squares = np.zeros(probe.shape), np.zeros(probe.shape[1])
-    for tile in tiles:
-        total += (tile @ probe.T).T @ tile
-        if is_sparse(tile):
-            squares += np.bincount(tile.indices, tile.data**2, len(squares))
-        else:
-            squares += np.einsum("ij,ij->j", tile, tile)
-    return total, squares if np.isfinite(total.sum()) else squares + np.nan
+def _probed(
+    tile: Block, roots: np.ndarray, probe: np.ndarray, weight: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """The probe times the tile's scatter. Centring the narrow middle factor centres the whole."""
+    scores = tile @ probe.T.astype(tile.dtype, copy=False)
+    scores -= np.outer(roots, roots @ scores / (weight or 1))
+    if is_sparse(tile):
+        squares = np.bincount(tile.indices, tile.data**2, tile.shape[1])
+    else:
+        squares = np.einsum("ij,ij->j", tile, tile).astype(np.float64)
+    # No entry of the product exceeds the sum of the squares, so this tells if it overflows.
+    return scores.T @ tile, squares * (
+        1 if squares.sum() < np.finfo(tile.dtype).max / 16 else np.inf
+    )
 
 
 def _factor(
     block: Block, weights: np.ndarray | None, weight: float, shift: np.ndarray, rank: int | None
 ) -> _Sums | None:
     """The centred rows are their own factor."""
-    [(_, rows)] = shifted_tiles(block, shift, np.float64, block.shape[0])
+    rows = np.subtract(dense(block), shift, dtype=np.float64)
     offset = (np.ones(len(rows)) if weights is None else weights) @ rows / (weight or 1)
     rows -= offset
     if weights is not None:

@@ -85,7 +85,7 @@ class Summary:
     def compact(self, options: Options) -> Summary:
         if not isinstance(self.form, Factor):
             return self
-        return replace(self, form=self.form.compact(self.scaling(options)))
+        return replace(self, form=self.form.compact(self.scaling(options), self.squares > 0))
 
 
 def check_extensible(summary: Summary) -> None:

@@ -7,7 +7,9 @@ singular vectors. One more pass multiplies those by the data to get the componen
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import reduce
 
 import numpy as np
 
@@ -35,6 +37,18 @@ class Columns:
             self.gaps + other.gaps,
             np.where(self.gaps > 0, self.first_gap, later),
         )
+
+
+def piece_columns(rows: int) -> int:
+    return max(2**23 // rows, 256)
+
+
+def pieces(block: np.ndarray, start: int) -> Iterator[tuple[np.ndarray, int]]:
+    """A block in parts small enough to be copied, each with its first column's number."""
+    count = -(-block.shape[1] // piece_columns(len(block)))
+    step = -(-block.shape[1] // count)
+    for first in range(0, block.shape[1], step):
+        yield block[:, first : first + step], start + first
 
 
 def prepare(
@@ -75,7 +89,7 @@ def prepare(
     per_row, first = np.zeros((2, height), np.int64)
     if gaps is not None and width:
         gaps &= seen
-        per_row, first = gaps.sum(axis=1), gaps.argmax(axis=1)
+        per_row, first = missing.per_row(gaps), gaps.argmax(axis=1)
     if not options.center:
         present = (per_row < seen.sum())[:, None]
         z += (origin + offset) * (present if roots is None else present * roots)
@@ -95,8 +109,8 @@ def load(
     block: np.ndarray, start: int, counts: np.ndarray, options: Options, left: np.ndarray
 ) -> Columns:
     """The last pass over one block of columns."""
-    z, columns = prepare(block, start, counts, options, "float64")
-    return replace(columns, loadings=left @ z)
+    prepared = (prepare(*piece, counts, options, "float64") for piece in pieces(block, start))
+    return reduce(Columns.merge, (replace(part, loadings=left @ z) for z, part in prepared))
 
 
 def incomplete_rows(columns: Columns, counts: np.ndarray, options: Options) -> np.ndarray:

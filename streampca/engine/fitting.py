@@ -5,12 +5,13 @@ from __future__ import annotations
 import hashlib
 import logging
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
 from streampca.core import krylov, transposed
+from streampca.core.blas import one_blas_thread
 from streampca.core.blocks import Block, is_coarse
 from streampca.core.forms import Spectrum
 from streampca.core.missing import Census
@@ -19,7 +20,6 @@ from streampca.core.spectrum import decompose, too_many, within_tolerance
 from streampca.core.summarize import ROUNDING, Recipe, summarize
 from streampca.core.summary import Summary, merge
 from streampca.engine.graph import Runner
-from streampca.engine.machine import one_blas_thread
 from streampca.engine.plan import Plan
 
 log = logging.getLogger("streampca")
@@ -68,6 +68,7 @@ def fit(
             else:
                 # Rounding that came with the prior cannot be refined away.
                 if fitted.accurate or not plans or (prior and prior.precision == "float32"):
+                    runner.kept.clear()
                     return fitted
             log.info("The %s solver is not enough here; trying %s.", plan.solver, plans[0].solver)
             runner.kept.clear()
@@ -93,11 +94,15 @@ class _Blocks:
     def summarize(self, recipe: Recipe, block: Block, start: int) -> Summary:
         if self.inner is None:
             weights = _span(self.weights, start, block)
-            return summarize(block, start, weights, self.options, replace(recipe, means=self.means))
+            recipe = replace(recipe, means=self.means)
+            return summarize(block, start, weights, self.options, recipe).compact(self.options)
         assert self.weights is not None
-        z, _ = transposed.prepare(block, start, self.weights, self.options, recipe.precision)
-        summary = summarize(z.T, start, None, self.inner, recipe)
-        return replace(summary, coarse=is_coarse(block.dtype))
+        parts = []
+        for piece, first in transposed.pieces(block, start):
+            z, _ = transposed.prepare(piece, first, self.weights, self.options, recipe.precision)
+            parts.append(summarize(z.T, first, None, self.inner, recipe))
+            parts = [reduce(partial(merge, options=self.inner, independent=True), parts)]
+        return replace(parts[0], coarse=is_coarse(block.dtype)).compact(self.inner)
 
     def sample(self, lines: int, block: Block, start: int) -> Summary:
         """A block's first lines, as they are."""
@@ -116,7 +121,7 @@ class _Solver:
     prior: Summary | None = None
 
     def solve(self, start: np.ndarray | None = None) -> Fitted:
-        plan, options = self.plan, self.options
+        plan = self.plan
         precision = plan.precision
         if plan.solver == "krylov":
             return self._checked(self._iterate(start))

@@ -19,8 +19,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from streampca.core.blas import one_blas_thread
 from streampca.core.blocks import Block
-from streampca.engine.machine import Machine, one_blas_thread
+from streampca.engine.machine import Machine
 from streampca.engine.plan import Pass
 from streampca.sources.rows import Rows
 
@@ -174,22 +175,23 @@ class Runner:
         graph: dict[Any, Any] = {name: (partial(_constant, job),)}
         lazy = self._lazy_blocks(division, graph) if self.rows.is_lazy else {}
 
-        def node(first: int, last: int) -> Any:
-            key = (name, first, last)
-            if (first, last) in done:
-                graph[key] = (partial(_constant, done[first, last]),)
-            elif last - first > 1:
-                middle = _middle(first, last)
-                graph[key] = (_merge, name, node(first, middle), node(middle, last))
-            else:
-                low, high = (task * (len(cuts) - 1) // division.tasks for task in (first, last))
-                given = [lazy[first]] if first in lazy else []
-                graph[key] = (partial(_task, cuts[low : high + 1].tolist()), name, *given)
-            return key
+        def task(index: int) -> tuple[Any, ...]:
+            low, high = (i * (len(cuts) - 1) // division.tasks for i in (index, index + 1))
+            given = [lazy[index]] if index in lazy else []
+            return partial(_task, cuts[low : high + 1].tolist()), name, *given
 
         spans = list(_subtrees(0, division.tasks, goal))
         fresh = [span for span in spans if span not in done]
-        keys = [node(*span) for span in fresh]
+        keys, pending = [(name, *span) for span in fresh], list(fresh)
+        while pending:
+            first, last = span = pending.pop()
+            if span in done:
+                graph[name, *span] = (partial(_constant, done[span]),)
+            elif last - first == 1:
+                graph[name, *span] = task(first)
+            else:
+                pending += (halves := [(first, middle := _middle(first, last)), (middle, last)])
+                graph[name, *span] = (_merge, name, *((name, *half) for half in halves))
         values = done | dict(zip(fresh, self._compute(graph, keys, division.workers), strict=True))
         return {span: values[span] for span in spans}
 

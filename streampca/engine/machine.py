@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import sys
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -35,8 +34,7 @@ class Machine:
         if workers is not None and not (isinstance(workers, int) and workers >= 1):
             raise InputError(f"`workers={workers!r}` is not valid: give a count from 1.")
         budget = int(_DEFAULT_SHARE * total_memory()) if memory is None else parse_bytes(memory)
-        dask = sys.modules.get("dask")
-        if dask is None and "DASK_SCHEDULER" not in os.environ:  # Nobody can have chosen one.
+        if "dask" not in sys.modules and "DASK_SCHEDULER" not in os.environ:  # None was chosen.
             return cls(budget, workers or _cores())
         import dask.base
         import dask.local
@@ -45,19 +43,13 @@ class Machine:
         get, threads = dask.base.get_scheduler(), workers or dask.config.get("num_workers", None)
         if get in (None, dask.threaded.get, dask.local.get_sync):
             return cls(budget, 1 if get is dask.local.get_sync else threads or _cores())
-        if not hasattr(client := getattr(get, "__self__", None), "scheduler_info"):
+        client: Any = getattr(get, "__self__", None)
+        if not hasattr(client, "scheduler_info"):
             threads = threads or _cores()
             return cls(budget, threads, budget // threads - BASE_BYTES, get)
         found = client.scheduler_info(n_workers=-1)["workers"].values()
         each = [
-            (
-                min(
-                    _WORKER_SHARE * (w["memory_limit"] or float("inf")),
-                    budget if memory or not w["memory_limit"] else float("inf"),
-                )
-                - BASE_BYTES
-            )
-            / w["nthreads"]
+            (_allowance(w["memory_limit"], memory, budget) - BASE_BYTES) / w["nthreads"]
             for w in found
         ]
         threads = sum(worker["nthreads"] for worker in found)
@@ -66,6 +58,13 @@ class Machine:
     @property
     def shares_memory(self) -> bool:
         return self.get is None
+
+
+def _allowance(limit: int | None, memory: Any, budget: int) -> float:
+    """What one worker process may use: a share of its own limit, and no more than `memory`."""
+    if not limit:
+        return budget
+    return _WORKER_SHARE * limit if memory is None else min(_WORKER_SHARE * limit, budget)
 
 
 @contextmanager
@@ -126,31 +125,3 @@ def parse_bytes(memory: Any) -> int:
 def format_bytes(size: float) -> str:
     """Rounded up, so that a budget of this size is enough."""
     return f"{-(-size // 10**8) / 10:g}GB" if size > 1e9 else f"{-(-size // 10**6):g}MB"
-
-
-class _OneBlasThread:
-    """Limits BLAS while any task of this process runs, since the setting is process-wide."""
-
-    def __init__(self) -> None:
-        self._lock, self._users = threading.Lock(), 0
-        self._controller: Any = None
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if self._controller is None:
-                import scipy.linalg  # noqa: F401  (its BLAS must be loaded to be found)
-                from threadpoolctl import ThreadpoolController
-
-                self._controller = ThreadpoolController().select(user_api="blas")
-            if not self._users:
-                self._limit = self._controller.limit(limits=1)
-            self._users += 1
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._users -= 1
-            if not self._users:
-                self._limit.restore_original_limits()
-
-
-one_blas_thread = _OneBlasThread()

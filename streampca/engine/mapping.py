@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from streampca.core.blas import one_blas_thread
 from streampca.core.blocks import Block
 from streampca.engine.graph import Runner
-from streampca.engine.machine import Machine, one_blas_thread
+from streampca.engine.machine import Machine
 from streampca.engine.plan import plan_rows
 from streampca.sources.arrays import as_block
 from streampca.sources.rows import Rows

@@ -16,6 +16,7 @@ from streampca.core.krylov import block_size
 from streampca.core.options import Options
 from streampca.core.spectrum import too_many
 from streampca.core.summarize import Recipe
+from streampca.core.transposed import piece_columns
 from streampca.engine.machine import BASE_BYTES, Machine, format_bytes
 from streampca.errors import InputError
 from streampca.sources.base import distinct
@@ -117,13 +118,14 @@ def plan_fit(rows: Rows, options: Options, machine: Machine, extending: bool = F
 def refusal(rows: Rows, division: Pass) -> InputError:
     if division.needed <= division.budget:
         return InputError(
-            f"{rows.name} needs {format_bytes(2 * division.lacking)} more memory for each thread of "
-            "each worker. Raise the workers' memory limit, or give each worker fewer threads."
+            f"{rows.name} needs {format_bytes(2 * division.lacking)} more memory for each thread "
+            "of each worker. Raise the workers' memory limit, or give each fewer threads."
         )
     return InputError(
         f"{rows.name} ({rows.shape[0]:,} x {rows.shape[1]:,}) needs more than the "
-        f"{format_bytes(division.budget)} of memory allowed. `memory='{format_bytes(division.needed)}'` "
-        "would do; fewer components or smaller chunks need less."
+        f"{format_bytes(division.budget)} of memory allowed. "
+        f"`memory='{format_bytes(division.needed)}'` would do; fewer components or smaller "
+        "chunks need less."
     )
 
 
@@ -181,23 +183,24 @@ def _plan(
     else:
         size, passes = block_size(int(k)), 5
         state = 8 * width * size
-        scratch, solve = 4 * state + 8 * width * tile_rows(width) * (rows.density is None), 0
+        scratch, solve = 2 * state + 8 * width * piece * (rows.density is None), 0
         free = machine.budget - BASE_BYTES
-        rank = max(3 * size, min(free // 3 // (24 * width), 10 * size if options.count else 4000))
-        shared = 24 * width * min(rank, width) + 5 * state
+        rank = max(3 * size, min(free // 4 // (20 * width), 10 * size if options.count else 4000))
+        shared = 20 * width * min(rank, width) + 4 * state
         cost = passes * (n * d * sparsity * (5 * size * price + 200) + 150 * width * size**2)
     # The components are held several times over while they are assembled and saved.
-    solve = max(solve, 0) + int(8 * k * rows.shape[1] * (6 if side else 3))
+    solve += int(8 * k * rows.shape[1] * (6 if side else 3))
     if side:
-        passes, cost = passes + 1, cost + n * d * (800 + 4 * k)
+        passes, cost = passes + 1, cost + n * d * (400 * (passes + 1) + 4 * k)
+        scratch += 26 * n * min(piece_columns(n), d)
 
     passes += options.missing == "mean" and not side
     division = divide(
-        rows, machine, side, state, scratch, shared, solve, 8 * width * (solver == "covariance")
+        rows, machine, side, state, scratch, shared, solve, 4 * width * (solver == "covariance")
     )
     data = _line_bytes(rows, 0) * n
     keep = (
-        passes > 1
+        passes > 2
         and machine.shares_memory
         and not rows.resident
         and data <= (machine.budget - division.peak) // 2
@@ -239,7 +242,6 @@ def divide(
     # Decoding, flattening, selecting and filling gaps each copy a block, though not all at once.
     simple = all(len(part.source.shape) == 2 and not part.source.packing for part in rows.parts)
     per_line = line * (2 if simple and len(rows.parts) == 1 else 3) + 2 * values + extra + 48
-    per_line += 18 * values if side else 0
     fixed = scratch + state + rows.chunk_bytes // 2
     edges = rows.edges(side)
     total, grain = int(edges[-1]), int(np.diff(edges).max())

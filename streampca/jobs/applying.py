@@ -70,7 +70,7 @@ def reconstruct(scores: Any, model: PathLike, out: PathLike, **keywords: Any) ->
             return Result("reconstruct", total, plan=division.describe())
         with claim(folder, [name], [*inputs.locations(rows), Location.of(model)]) as outputs:
             witness = record.Witness.of(rows)
-            scope = witness and digest(fit.model.id, witness.record, chunk)
+            scope = digest(fit.model.id, witness.record, chunk) if witness else None
             group = results.Result(outputs.group(name), fit.model.id, scope)
             order = fit.layout.axis_order(len(rows.samples.shape))
             target = group.array("reconstruction", rows.samples, chunk, features, dtype, order)

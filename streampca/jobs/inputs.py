@@ -29,7 +29,7 @@ def for_fitting(data: Any, given: dict[str, Any], settings: Settings) -> tuple[R
     """The rows, and the options bound to their features."""
     if "n_components" not in given:
         log.info("No number of components was given: keeping 95% of the variance.")
-    options = Options(**{"n_components": DEFAULT_SHARE} | given)
+    options = replace(Options(DEFAULT_SHARE), **given)
     sources = open_sources(data, settings.variable, settings.unwritten)
     rows = Rows.of(sources, options.sample_axes, settings.span)
     return rows, bound(rows, options)

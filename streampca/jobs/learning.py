@@ -66,8 +66,10 @@ class Lesson:
                 digest(replace(options, memory=None), witness.record, earlier)
             )
         start = None if self.start is None else options.select(self.start.model.components)
-        fitted = fitting.fit(runner, plans, options, weights, prior and prior.summary, start)
-        seen = witness and witness.finish(rows, runner.witnessed)
+        fitted = fitting.fit(
+            runner, plans, options, weights, prior.summary if prior else None, start
+        )
+        seen = witness.finish(rows, runner.witnessed) if witness else None
         if prior is not None and prior.record is not None and seen is not None:
             seen = record.extended(prior.record, seen, rows)
         solver = fitted.solver if isinstance(fitted.summary.form, Spectrum) else None

@@ -127,7 +127,7 @@ class State:
     def _add_rows(self, rows: Rows, weights: Any) -> None:
         weights, stream = _weights(weights, rows.shape[0]), self.stream.copy()
         self._prepare(stream)
-        cuts = (
+        cuts: Any = (
             divide(rows, Machine.current(self.options.memory), 0, 0, 0).cuts
             if rows.shape[0]
             else []

@@ -47,7 +47,7 @@ def as_block(values: Any) -> Block:
     if type(values) is np.ndarray:
         return values
     if isinstance(values, np.ma.MaskedArray):
-        return values.astype(np.result_type(values.dtype, np.float32)).filled(np.nan)
+        return np.ma.filled(values.astype(np.result_type(values.dtype, np.float32)), np.nan)
     if not hasattr(values, "tocsr"):
         return np.asarray(values)
     from scipy.sparse import csr_array

@@ -127,7 +127,7 @@ class Part:
         if stamps is None or self.source.unwritten == "fill" or self.stop == self.start:
             return self
         sizes = tuple(stamps[0][axis] for axis in self.axes[0])
-        absent = ~stamps[1].any(axis=self.axes[1])
+        absent = ~np.asarray(stamps[1].any(axis=self.axes[1]))
         unit = math.prod(self.shape(0)[1:]) * sizes[0]
         first = self.start // unit
         if not (wanted := absent[first : -(-self.stop // unit)]).any():

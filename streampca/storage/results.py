@@ -148,4 +148,4 @@ def count_above(arrays: Sequence[Any], limits: Sequence[float]) -> tuple[int, in
                 array[box] > limit for array, limit in zip(arrays, limits, strict=True)
             )
             counts += [np.count_nonzero(above) for above in (first, second, first | second)]
-    return tuple(counts.tolist())
+    return int(counts[0]), int(counts[1]), int(counts[2])
