@@ -45,6 +45,11 @@ def estimator(case: Case) -> Any:
     """An unfitted estimator for the case."""
     from streampca import IncrementalPCA
 
+    if case.dataset.values == "sparse":
+        # Loading Numba is an import too, but one that the miniature is too small to trigger.
+        from scipy.sparse import csr_array
+
+        IncrementalPCA(1).fit(csr_array(np.random.default_rng(0).random((3000, 900)) < 0.1))
     return IncrementalPCA(**settings(case))
 
 

@@ -185,7 +185,7 @@ def _with_null_directions(
                 "a count, or with `solver='covariance'`."
             )
         k = have
-    if not truncated:
+    if not truncated and len(squares) < summary.rank:
         squares = np.pad(squares, (0, summary.rank - len(squares)))
     # Below the floor a direction is decided by rounding. Choosing it by a rule instead gives the
     # same model for any order or batching of the rows.

@@ -33,7 +33,7 @@ class Stream:
     def add(self, block: Block, weights: np.ndarray | None) -> None:
         """Take in a batch. If it is refused, nothing has changed."""
         height, width = block.shape
-        worthwhile = 2 * self.rank if self.rank else min(max(256, 2 * width), 2**23 // width)
+        worthwhile = 2 * self.rank if self.rank else min(max(512, 6 * width), 2**22 // width)
         # Only what cannot fail later may wait: dense, finite rows beside a summary without masks.
         if (
             self.held_rows + height < worthwhile

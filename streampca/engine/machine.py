@@ -34,13 +34,14 @@ class Machine:
         if workers is not None and not (isinstance(workers, int) and workers >= 1):
             raise InputError(f"`workers={workers!r}` is not valid: give a count from 1.")
         budget = int(_DEFAULT_SHARE * total_memory()) if memory is None else parse_bytes(memory)
-        if "dask" not in sys.modules and "DASK_SCHEDULER" not in os.environ:  # None was chosen.
-            return cls(budget, workers or _cores())
         import dask.base
         import dask.local
         import dask.threaded
 
-        get, threads = dask.base.get_scheduler(), workers or dask.config.get("num_workers", None)
+        # Asking Dask when nothing was chosen would import distributed, just to look for a client.
+        chosen = "distributed" in sys.modules or dask.config.get("scheduler", None)
+        get = dask.base.get_scheduler() if chosen else None
+        threads = workers or dask.config.get("num_workers", None)
         if get in (None, dask.threaded.get, dask.local.get_sync):
             return cls(budget, 1 if get is dask.local.get_sync else threads or _cores())
         client: Any = getattr(get, "__self__", None)

@@ -29,6 +29,7 @@ class Rows:
     def __init__(self, parts: Sequence[Part], stamps: dict[int, Stamps] | None = None) -> None:
         self.parts = tuple(parts)
         self._stamps = {} if stamps is None else stamps
+        self._edges: dict[int, np.ndarray] = {}
         self.starts = np.cumsum([0, *(part.stop - part.start for part in parts)])
         self.shape = (int(self.starts[-1]), math.prod(parts[0].shape(1)))
         self.dtype = np.result_type(*{part.dtype for part in parts})
@@ -72,7 +73,7 @@ class Rows:
     def __getstate__(self) -> dict[str, Any]:
         """Workers need neither the listings nor the labels."""
         state = {key: value for key, value in vars(self).items() if not isinstance(value, Axes)}
-        return state | {"_stamps": {}}
+        return state | {"_stamps": {}, "_edges": {}}
 
     def take(self, spans: Sequence[tuple[int, int]]) -> Rows:
         """Only these ranges of rows."""
@@ -108,6 +109,11 @@ class Rows:
 
     def edges(self, side: int) -> np.ndarray:
         """Where blocks of rows (side 0) or of features (side 1) can start between chunks."""
+        if side not in self._edges:
+            self._edges[side] = self._find_edges(side)
+        return self._edges[side]
+
+    def _find_edges(self, side: int) -> np.ndarray:
         if side or len(self.parts) == 1:
             return self.parts[0].edges(side)
         shifted = [
