@@ -59,8 +59,8 @@ def test_every_figure_on_new_data(quick, small_blocks, as_sparse):
     assert [f["feature"] for f in worst["features"]] == np.argsort(-np.abs(residuals[at]))[
         :5
     ].tolist()
-    close(worst["values"], x[at])
-    close(worst["reconstruction"], x[at] - residuals[at] * pca.scale_)
+    close(report["profiles"]["values"][0], x[at])
+    close(report["profiles"]["reconstructions"][0], x[at] - residuals[at] * pca.scale_)
     close(report["error_along_rows"]["mean"], errors.reshape(200, 15).mean(1))
     close(report["error_along_rows"]["max"], errors.reshape(200, 15).max(1))
     close(report["sample"]["scores"], (z @ v.T)[report["sample"]["row"], :2], atol=1e-9)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +12,7 @@ from streampca.core.scoring import Scored, Scorer
 
 WORST_ROWS = 20
 BLAMED_FEATURES = 5
-PROFILE_POINTS = 400
+PROFILE_POINTS = 2500
 COURSE_BINS = 200
 SAMPLE_ROWS = 2000
 # Bins are float64 values cut to 8 bits of mantissa, so a bin's middle is within 0.2% of its values.
@@ -59,7 +60,9 @@ class Worst:
     t2: np.ndarray
     features: np.ndarray  # (rows, few): the features with the largest residuals
     residuals: np.ndarray  # (rows, few): theirs, in the space that was fitted
-    profiles: np.ndarray  # (rows, 2, points): row and reconstruction at `profile_features`
+    profiles: (
+        np.ndarray
+    )  # (rows, 2, points): row and reconstruction on `profile_grid`, where in use
 
     def merge(self, other: Worst) -> Worst:
         joined = [np.concatenate([mine, getattr(other, key)]) for key, mine in vars(self).items()]
@@ -102,17 +105,22 @@ def course_step(total: int) -> int:
     return -(-total // COURSE_BINS)
 
 
-def profile_features(width: int) -> np.ndarray:
-    """Which of the features in use a row's profile shows."""
-    return np.unique(np.linspace(0, width - 1, min(width, PROFILE_POINTS)).round().astype(np.intp))
+def profile_grid(shape: tuple[int, ...]) -> np.ndarray:
+    """The features at which the worst rows are kept: a line or a plane, thinned if need be."""
+    grid = np.arange(math.prod(shape)).reshape([length for length in shape if length > 1] or [1])
+    while grid.ndim > 2:
+        grid = grid.take(0, axis=int(np.argmin(grid.shape)))
+    while grid.size > PROFILE_POINTS:
+        grid = grid[::2] if len(grid) >= grid.shape[-1] else grid[:, ::2]
+    return grid
 
 
 class Gatherer:
-    """Takes the statistics of blocks, out of `total` rows."""
+    """Takes the statistics of blocks, out of `total` rows with features of some `shape`."""
 
-    def __init__(self, scorer: Scorer, total: int) -> None:
+    def __init__(self, scorer: Scorer, total: int, shape: tuple[int, ...]) -> None:
         self.scorer, self.total = scorer, total
-        self.shown = profile_features(len(scorer.mean))
+        self.shown = np.flatnonzero(np.isin(np.flatnonzero(scorer.model.mask), profile_grid(shape)))
         # The largest errors met in this process. A row below them all cannot be among the worst,
         # so it is spared the search for features to blame, and the merged result is the same.
         self._largest: dict[int, float] = {}

@@ -125,7 +125,7 @@ def score(
             for name in ("squared_error", "t2")
             if errors
         ),
-        Gatherer(scorer, rows.shape[0]),
+        Gatherer(scorer, rows.shape[0], rows.features.shape),
     )
     checkpoints = outputs.checkpoints(scope) if scope else None
     runner = Runner(

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
+from streampca.reporting.numbers import FEW_FEATURES
 from streampca.sources.axes import Axes
 from streampca.storage.model_file import Fit
 
 Report = Mapping[str, Any]
 
 INK, ALARM, MUTED = "#2563a8", "#c8401e", "#8a94a0"
-_MOST_BARS = 12
 _MOST_PIXELS = 256
 
 
@@ -29,14 +30,15 @@ def axes_for(ax: Any, x: str = "", y: str = "", **subplot: Any) -> Any:
     ax.spines[["top", "right"]].set_visible(False)
     for axis in (ax.xaxis, ax.yaxis):
         axis.set_major_locator(MaxNLocator(4))
+        axis.set_major_formatter(FuncFormatter(_short))
     return ax
 
 
 def _short(value: float, _: Any = None) -> str:
     for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
         if size <= abs(value) < 1e12:
-            return f"{value / size:.4g}{suffix}"
-    return f"{value:.4g}"
+            return f"{value / size:.6g}{suffix}"
+    return f"{value:.6g}"
 
 
 def _scale(ax: Any, name: str, values: Any) -> None:
@@ -47,7 +49,7 @@ def _scale(ax: Any, name: str, values: Any) -> None:
         getattr(ax, f"set_{name}scale")("log")
         axis.set_major_locator(LogLocator(numticks=5))
         axis.set_minor_locator(NullLocator())
-    axis.set_major_formatter(FuncFormatter(_short))
+        axis.set_major_formatter(FuncFormatter(_short))
 
 
 def _by_component(ax: Any, count: int) -> tuple[np.ndarray, str]:
@@ -98,7 +100,6 @@ def scores(report: Report, ax: Any = None) -> Any:
         _points(ax := axes_for(ax, "component 1", "component 2"), first, second, flagged)
     else:
         _points(ax := axes_for(ax, "row", "component 1"), sample["row"], first, flagged)
-    _scale(ax, "x", []), _scale(ax, "y", [])  # type: ignore[func-returns-value]
     return ax
 
 
@@ -127,7 +128,7 @@ def error_along_rows(report: Report, ax: Any = None) -> Any:
     ax.plot(rows, mean, color=INK, marker=marker, markersize=3)
     ax.axhline(limit := report["limits"]["squared_error"], color=ALARM, linestyle="--", linewidth=1)
     ax.xaxis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1))
-    _scale(ax, "x", []), _scale(ax, "y", [*mean, *peak, limit])  # type: ignore[func-returns-value]
+    _scale(ax, "y", [*mean, *peak, limit])
     return ax
 
 
@@ -152,21 +153,28 @@ def error_against_t2(report: Report, ax: Any = None) -> Any:
 
 
 def worst_row(report: Report, rank: int = 0, ax: Any = None) -> Any:
-    """One of the worst rows beside its reconstruction."""
-    ax = axes_for(ax, "feature", "value")
-    row, features = report["worst_rows"][rank], report["profile_features"]
-    marker = "o" if len(features) <= 30 else ""
-    for key, colour in (("values", ALARM), ("reconstruction", INK)):
-        ax.plot(
-            features,
-            np.array(row[key], float),
-            color=colour,
-            linewidth=1,
-            marker=marker,
-            markersize=3,
-        )
-    ax.xaxis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1))
-    _scale(ax, "x", []), _scale(ax, "y", [])  # type: ignore[func-returns-value]
+    """One of the three worst rows beside its reconstruction: as pictures, bars or lines."""
+    shown = report["profiles"]
+    pair = np.array([shown[key][rank] for key in ("values", "reconstructions")], float)
+    if pair.ndim == 3:
+        ax = axes_for(ax)
+        gap = np.full((pair.shape[1], 1 + pair.shape[2] // 20), np.nan)
+        ax.imshow(np.hstack([pair[0], gap, pair[1]]), aspect="auto", interpolation="none")
+        ax.set_xticks([pair.shape[2] / 2, 1.55 * pair.shape[2]], ["row", "reconstruction"])
+        ax.set_yticks([])
+    elif shown["labels"] is not None:
+        # The columns of a table have units of their own, so they need a common one.
+        ax = axes_for(ax, "deviations from the mean")
+        deviation, places = np.array(shown["deviation"]), np.arange(pair.shape[1])
+        pair = (pair - shown["mean"]) / np.where(deviation > 0, deviation, 1)
+        ax.barh(places - 0.2, pair[0], 0.4, color=ALARM)
+        ax.barh(places + 0.2, pair[1], 0.4, color=INK)
+        ax.set_yticks(places, _names(shown["labels"], shown["features"]), parse_math=False)
+        ax.invert_yaxis()
+    else:
+        ax = axes_for(ax, "feature", "value")
+        ax.plot(shown["features"], pair[0], color=ALARM, linewidth=1)
+        ax.plot(shown["features"], pair[1], color=INK, linewidth=1)
     return ax
 
 
@@ -176,14 +184,11 @@ def component(fit: Fit, index: int = 0, ax: Any = None) -> Any:
     values = np.where(fit.model.mask, fit.model.components[index], np.nan)
     if sum(length > 1 for length in features.shape) > 1:
         return _map(values, features, ax)
-    if features.names is not None or len(values) <= _MOST_BARS:
+    if features.names is not None or len(values) <= FEW_FEATURES:
         ax = axes_for(ax, "loading")
-        top = np.argsort(-np.abs(values))[: min(_MOST_BARS, fit.model.mask.sum())][::-1]
-        names = [
-            _clipped(label or str(i)) for i, label in zip(top, features.labels(top), strict=True)
-        ]
-        ax.barh(range(len(top)), values[top], color=np.where(values[top] < 0, ALARM, INK))
-        ax.set_yticks(range(len(top)), names, parse_math=False)
+        top = np.argsort(-np.abs(values))[: min(FEW_FEATURES, fit.model.mask.sum())][::-1]
+        ax.barh(range(len(top)), values[top], color=INK)
+        ax.set_yticks(range(len(top)), _names(features.labels(top), top), parse_math=False)
         return ax
     axis = int(np.argmax(features.shape))
     ax = axes_for(ax, features.dims[axis], "loading")
@@ -192,9 +197,11 @@ def component(fit: Fit, index: int = 0, ax: Any = None) -> Any:
     return ax
 
 
-def _clipped(name: str) -> str:
-    name = "".join(letter if letter.isprintable() else " " for letter in name)
-    return name if len(name) <= 18 else name[:17] + "…"
+def _names(labels: list[str], features: Any) -> list[str]:
+    names = [
+        re.sub(r"[\x00-\x1f]", " ", a) or str(b) for a, b in zip(labels, features, strict=True)
+    ]
+    return [name if len(name) <= 18 else name[:17] + "…" for name in names]
 
 
 def _positions(features: Axes, axis: int) -> np.ndarray:

@@ -9,16 +9,19 @@ from typing import Any
 
 import numpy as np
 
+from streampca.core import derived
 from streampca.core.limits import Limits, optimism
 from streampca.core.options import Options
-from streampca.core.statistics import Histogram, Statistics, course_step, profile_features
+from streampca.core.statistics import Histogram, Statistics, course_step, profile_grid
 from streampca.sources.rows import Rows
 from streampca.storage.model_file import Fit
 from streampca.version import __version__
 
 SCHEMA_VERSION = 1
 QUANTILES = (0.5, 0.9, 0.95, 0.99, 0.999)
+FEW_FEATURES = 12
 _WORST_FEATURES = 10
+_PROFILES = 3
 _HISTOGRAM_BINS = 60
 
 
@@ -70,6 +73,7 @@ def build(
         },
         "t2": {
             "mean": score_means @ model.inverse_deviations**2,
+            "max": statistics.t2.quantile(1),
             "quantiles": _quantiles(statistics.t2, np.inf),
         },
         "error_by_components": by_components,
@@ -109,7 +113,7 @@ def build(
             "t2": sample[:, 2],
             "scores": sample[:, 3:],
         },
-        "profile_features": used[profile_features(len(used))],
+        "profiles": _profiles(fit, statistics),
     }
     return _plain(content)
 
@@ -166,9 +170,7 @@ def _drift(fit: Fit, statistics: Statistics, mean_error: float, training: bool) 
 def _worst_rows(fit: Fit, rows: Rows, statistics: Statistics) -> list[dict[str, Any]]:
     model, worst = fit.model, statistics.worst
     used = np.flatnonzero(model.mask)
-    shown = used[profile_features(len(used))]
     scaling = np.where(model.scaling > 0, model.scaling, np.nan)
-    profiles = worst.profiles / scaling[shown] + model.mean[shown] * model.center
     entries = []
     for i, label in enumerate(rows.samples.labels(worst.rows)):
         part, row = rows.locate(int(worst.rows[i]))
@@ -191,11 +193,33 @@ def _worst_rows(fit: Fit, rows: Rows, statistics: Statistics) -> list[dict[str, 
                     }
                     for j, name, r in blame
                 ],
-                "values": profiles[i, 0],
-                "reconstruction": profiles[i, 1],
             }
         )
     return entries
+
+
+def _profiles(fit: Fit, statistics: Statistics) -> dict[str, Any]:
+    """The few worst rows and their reconstructions, in the input's units."""
+    model, grid = fit.model, profile_grid(fit.layout.features.shape)
+    if grid.ndim == 1:
+        grid = grid[model.mask[grid]]
+    kept = statistics.worst.profiles[:_PROFILES]
+    values = np.full((len(kept), 2, *grid.shape), np.nan)
+    values[..., model.mask[grid]] = kept
+    scaling = np.where(model.scaling > 0, model.scaling, np.nan)
+    values = values / scaling[grid] + model.mean[grid] * model.center
+    few = grid.ndim == 1 and len(grid) <= FEW_FEATURES
+    variances = derived.per_feature(
+        derived.variance, fit.summary, fit.options, len(scaling), np.nan
+    )
+    return {
+        "features": grid,
+        "values": values[:, 0],
+        "reconstructions": values[:, 1],
+        "mean": model.mean[grid] if few else None,
+        "deviation": np.sqrt(variances[grid]) if few else None,
+        "labels": fit.layout.features.labels(grid) if few else None,
+    }
 
 
 def _numbers(rows: Rows, positions: np.ndarray) -> np.ndarray:
@@ -210,7 +234,9 @@ def _histogram(histogram: Histogram) -> dict[str, Any]:
     positive = values[values > 0]
     high = positive.max(initial=0) or 1.0
     low = max(min(histogram.quantile(0.001) or high, high / 2), high * 1e-12)
-    edges = np.geomspace(low, high, _HISTOGRAM_BINS + 1)
+    edges = np.geomspace(
+        low, high, min(_HISTOGRAM_BINS, int(2 * histogram.counts.sum() ** 0.5)) + 1
+    )
     counts, _ = np.histogram(np.clip(values, low, high), edges, weights=histogram.counts)
     return {"edges": edges, "counts": counts * bool(len(positive))}
 

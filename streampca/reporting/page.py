@@ -38,6 +38,7 @@ def render(report: dict[str, Any], fit: Fit) -> str:
         <= (10 * fit.model.floor) ** 2 * fit.model.total_variance
     )
     named = fit.layout.features.names is not None
+    few = report["profiles"]["labels"] is not None
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.simplefilter(
             "ignore"
@@ -48,7 +49,11 @@ def render(report: dict[str, Any], fit: Fit) -> str:
             verdict=_verdict(report),
             needed=_needed(report),
             gridded=sum(length > 1 for length in fit.layout.features.shape) > 1,
-            draw=lambda name, *rank: _picture(partial(getattr(figures, name), report, *rank)),
+            draw=lambda name: _picture(partial(getattr(figures, name), report)),
+            worst=[
+                _picture(partial(figures.worst_row, report, i), 0.38 if named and few else 0.17)
+                for i in range(0 if exact else len(report["profiles"]["values"]))
+            ],
             components=[
                 _picture(partial(figures.component, fit, i), 0.38 if named else 0.17) for i in shown
             ],
@@ -137,6 +142,11 @@ def _verdict(report: dict[str, Any]) -> tuple[str, list[str]]:
         concerns.append(
             f"{count} {'rows fit' if len(far) > 1 else 'row fits'} very badly, at over five "
             f"times the error limit. The worst is row {far[0]['row']:,}."
+        )
+    if report["t2"]["max"] > 5 * limits["t2"]:
+        concerns.append(
+            f"The most extreme row has a T² of {_number(report['t2']['max'])}, where the limit is "
+            f"{_number(limits['t2'])}."
         )
     if not report["model"]["within_tolerance"]:
         concerns.append("The model's variances may be less accurate than the tolerance.")

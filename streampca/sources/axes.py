@@ -143,7 +143,7 @@ def _texts(labels: Coordinate) -> list[str]:
         except (InputError, ValueError):  # Without xarray, or in a calendar that it lacks.
             return [f"{value} {labels.attrs['units']}" for value in labels.values]
         return [str(time)[:19].replace("T", " ").removesuffix(" 00:00:00") for time in times]
-    return [f"{v:.6g}" if isinstance(v, float) else str(v) for v in labels.values.tolist()]
+    return [f"{v:.5g}" if isinstance(v, float) else str(v) for v in labels.values.tolist()]
 
 
 def concatenated(pieces: Sequence[Axes]) -> Axes:
