@@ -5,7 +5,7 @@ import pytest
 from hypothesis import settings
 
 from streampca import cli as command_line
-from streampca.engine import plan
+from streampca.engine import division, plan
 from streampca.jobs import learning
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -31,7 +31,7 @@ def cli(capsys, tmp_path, monkeypatch):
 @pytest.fixture
 def small_blocks(monkeypatch):
     """Make small data take many blocks and tasks."""
-    monkeypatch.setattr(plan, "BLOCK_BYTES", 2**13)
+    monkeypatch.setattr(division, "BLOCK_BYTES", 2**13)
 
 
 @pytest.fixture

@@ -24,9 +24,9 @@ from tests.reference import assert_agrees, batch_pca, counted, read, sample, sto
 SLOWED = """
 import time
 from streampca import cli
-from streampca.engine import graph, plan
+from streampca.engine import division, graph
 from streampca.sources import zarr_io
-plan.BLOCK_BYTES, graph.ROUND_SECONDS, graph._CHECKPOINT_SHARE = 2**13, 0.1, 1
+division.BLOCK_BYTES, graph.ROUND_SECONDS, graph._CHECKPOINT_SHARE = 2**13, 0.1, 1
 read = zarr_io.read
 zarr_io.read = lambda *arguments: time.sleep(0.02) or read(*arguments)
 cli.main()

@@ -27,7 +27,8 @@ from tests.reference import (
     with_spectrum,
 )
 
-ROUTES = [(solver, side) for side in (0, 1) for solver in ("covariance", "svd", "krylov", "auto")]
+ROUTES = [(solver, side) for side in (0, 1) for solver in ("covariance", "krylov", "auto")]
+ROUTES += [("svd", 0)]
 
 
 def draw_case(random):
@@ -165,6 +166,13 @@ def test_a_truncated_svd_bounds_its_error_in_any_order(monkeypatch, order, stand
         np.testing.assert_allclose(pca.mean_, reference.mean, atol=1e-12)
         total = pca.explained_variance_[0] / pca.explained_variance_ratio_[0]
         assert total == pytest.approx(reference.variances.sum())
+
+
+def test_the_transposed_route_refines_a_steep_spectrum(route):
+    x = with_spectrum(40, 3000, np.logspace(0, -11, 30))
+    route(True)
+    assert (pca := IncrementalPCA().fit(x)).solver_ == "svd"
+    assert_agrees(pca, batch_pca(x))
 
 
 def test_a_wide_stream_of_low_rank_loses_nothing():

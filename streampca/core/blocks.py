@@ -32,8 +32,8 @@ def is_coarse(dtype: np.dtype) -> bool:
 
 
 def tile_rows(width: int) -> int:
-    """Rows in a tile: about half a million values, but enough rows to keep BLAS busy."""
-    return min(max(2**19 // width, 128), 8192)
+    """Rows in a tile: about half a million values, or more to keep BLAS busy."""
+    return min(max(2**19 // width, 128), max(2**22 // width, 16), 8192)
 
 
 def rough_mean(block: Block, weights: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -60,9 +59,7 @@ class Worst:
     t2: np.ndarray
     features: np.ndarray  # (rows, few): the features with the largest residuals
     residuals: np.ndarray  # (rows, few): theirs, in the space that was fitted
-    profiles: (
-        np.ndarray
-    )  # (rows, 2, points): row and reconstruction on `profile_grid`, where in use
+    profiles: np.ndarray  # (rows, 2, points): row and reconstruction at a few features
 
     def merge(self, other: Worst) -> Worst:
         joined = [np.concatenate([mine, getattr(other, key)]) for key, mine in vars(self).items()]
@@ -105,22 +102,14 @@ def course_step(total: int) -> int:
     return -(-total // COURSE_BINS)
 
 
-def profile_grid(shape: tuple[int, ...]) -> np.ndarray:
-    """The features at which the worst rows are kept: a line or a plane, thinned if need be."""
-    grid = np.arange(math.prod(shape)).reshape([length for length in shape if length > 1] or [1])
-    while grid.ndim > 2:
-        grid = grid.take(0, axis=int(np.argmin(grid.shape)))
-    while grid.size > PROFILE_POINTS:
-        grid = grid[::2] if len(grid) >= grid.shape[-1] else grid[:, ::2]
-    return grid
-
-
 class Gatherer:
-    """Takes the statistics of blocks, out of `total` rows with features of some `shape`."""
+    """Takes the statistics of blocks, out of `total` rows. `profile` lists the features at which
+    the worst rows are kept."""
 
-    def __init__(self, scorer: Scorer, total: int, shape: tuple[int, ...]) -> None:
+    def __init__(self, scorer: Scorer, total: int, profile: np.ndarray) -> None:
         self.scorer, self.total = scorer, total
-        self.shown = np.flatnonzero(np.isin(np.flatnonzero(scorer.model.mask), profile_grid(shape)))
+        mask = scorer.model.mask
+        self.shown = (np.cumsum(mask) - 1)[profile[mask[profile]]]
         # The largest errors met in this process. A row below them all cannot be among the worst,
         # so it is spared the search for features to blame, and the merged result is the same.
         self._largest: dict[int, float] = {}

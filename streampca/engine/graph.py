@@ -21,8 +21,8 @@ import numpy as np
 
 from streampca.core.blas import one_blas_thread
 from streampca.core.blocks import Block
+from streampca.engine.division import Pass
 from streampca.engine.machine import Machine
-from streampca.engine.plan import Pass
 from streampca.sources.rows import Rows
 
 log = logging.getLogger("streampca")

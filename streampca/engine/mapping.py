@@ -11,9 +11,9 @@ import numpy as np
 
 from streampca.core.blas import one_blas_thread
 from streampca.core.blocks import Block
+from streampca.engine.division import divide_for_output
 from streampca.engine.graph import Runner
 from streampca.engine.machine import Machine
-from streampca.engine.plan import plan_rows
 from streampca.sources.arrays import as_block
 from streampca.sources.rows import Rows
 
@@ -27,7 +27,7 @@ def map_rows(
     tail, shape = empty.shape[1:], rows.sample_shape
     if not rows.shape[0]:
         return empty.reshape(*shape, *tail)
-    division, chunk = plan_rows(rows, machine, model_bytes, 8 * int(np.prod(tail)))
+    division, chunk = divide_for_output(rows, machine, model_bytes, 8 * int(np.prod(tail)))
     if rows.resident:
         result = np.empty((rows.shape[0], *tail), empty.dtype)
 
@@ -43,7 +43,7 @@ def map_rows(
     import dask.array as da
 
     if rows.is_lazy:
-        flat = map_dask(rows.lazy(0, rows.edges(0)), function, empty)
+        flat = map_dask(rows.lazy(0, division.cuts), function, empty)
         return flat.reshape(*shape, *tail)
     chunks = da.core.normalize_chunks((*chunk, *tail), (*shape, *tail))
     work = partial(_read_and_apply, rows, function, chunk)

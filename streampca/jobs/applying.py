@@ -10,8 +10,8 @@ from typing import Any
 from streampca.core.blocks import Block
 from streampca.core.limits import Limits
 from streampca.core.scoring import Scorer, score_dtype
+from streampca.engine.division import divide_for_output
 from streampca.engine.graph import Runner
-from streampca.engine.plan import plan_rows
 from streampca.jobs import inputs, scoring
 from streampca.jobs.learning import new_rows
 from streampca.jobs.result import Result
@@ -63,7 +63,7 @@ def reconstruct(scores: Any, model: PathLike, out: PathLike, **keywords: Any) ->
     (folder, name), total, features = inputs.file_in_folder(out), rows.shape[0], fit.layout.features
     dtype = score_dtype(rows.dtype)
     with inputs.machine_for(given, settings) as machine:
-        division, chunk = plan_rows(
+        division, chunk = divide_for_output(
             rows, machine, fit.model.components.nbytes, dtype.itemsize * features.size
         )
         if settings.dry_run:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from streampca.core.forms import Factor, Spectrum
+from streampca.core.forms import Spectrum
 from streampca.core.options import SHAPING, Options
 from streampca.engine import fitting
 from streampca.engine.graph import Runner
@@ -40,15 +40,9 @@ class Lesson:
     start: Fit | None = None
 
     def plans(self, machine: Machine) -> list[Plan]:
-        if self.prior is None:
-            return plan_fit(self.rows, self.options, machine)
-        form = self.prior.summary.form
-        options = (
-            replace(self.options, solver="svd")
-            if isinstance(form, Factor) and form.rank
-            else self.options
+        return plan_fit(
+            self.rows, self.options, machine, self.prior.summary if self.prior else None
         )
-        return plan_fit(self.rows, options, machine, extending=True)
 
     def learn(
         self,

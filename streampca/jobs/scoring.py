@@ -11,10 +11,10 @@ from streampca.core.blocks import Block
 from streampca.core.limits import Limits
 from streampca.core.model import Model
 from streampca.core.scoring import Scorer, score_dtype
-from streampca.core.statistics import Gatherer, Statistics
+from streampca.core.statistics import PROFILE_POINTS, Gatherer, Statistics
+from streampca.engine.division import Pass, divide_for_output
 from streampca.engine.graph import Runner
 from streampca.engine.machine import Machine
-from streampca.engine.plan import Pass, plan_rows
 from streampca.errors import InputError
 from streampca.location import Location
 from streampca.sources.axes import Axes
@@ -54,7 +54,7 @@ def _merge(a: Statistics | None, b: Statistics | None) -> Statistics | None:
 def plan_scoring(
     rows: Rows, machine: Machine, k: int, step: int | None = None
 ) -> tuple[Pass, tuple[int, ...]]:
-    return plan_rows(rows, machine, 8 * (k + 2) * rows.shape[1], 8 * k, step)
+    return divide_for_output(rows, machine, 8 * (k + 2) * rows.shape[1], 8 * k, step)
 
 
 def rows_held(location: Location, model: Model, rows: Rows) -> int:
@@ -125,7 +125,7 @@ def score(
             for name in ("squared_error", "t2")
             if errors
         ),
-        Gatherer(scorer, rows.shape[0], rows.features.shape),
+        Gatherer(scorer, rows.shape[0], rows.features.picture(PROFILE_POINTS).ravel()),
     )
     checkpoints = outputs.checkpoints(scope) if scope else None
     runner = Runner(

@@ -17,9 +17,10 @@ from streampca.core.options import SHAPING, Options, check_weights
 from streampca.core.scoring import Scorer
 from streampca.core.stream import Stream
 from streampca.core.summary import Summary, check_extensible
+from streampca.engine.division import Needs, divide
 from streampca.engine.machine import Machine
 from streampca.engine.mapping import map_dask, map_rows
-from streampca.engine.plan import divide, plan_stream
+from streampca.engine.plan import plan_stream
 from streampca.errors import InputError, require
 from streampca.jobs import inputs
 from streampca.jobs.learning import Lesson
@@ -128,7 +129,7 @@ class State:
         weights, stream = _weights(weights, rows.shape[0]), self.stream.copy()
         self._prepare(stream)
         cuts: Any = (
-            divide(rows, Machine.current(self.options.memory), 0, 0, 0).cuts
+            divide(rows, Machine.current(self.options.memory), 0, Needs()).cuts
             if rows.shape[0]
             else []
         )

@@ -16,7 +16,7 @@ from streampca.storage.model_file import Fit
 Report = Mapping[str, Any]
 
 INK, ALARM, MUTED = "#2563a8", "#c8401e", "#8a94a0"
-_MOST_PIXELS = 256
+_MOST_PIXELS = 70_000
 
 
 def axes_for(ax: Any, x: str = "", y: str = "", **subplot: Any) -> Any:
@@ -182,7 +182,7 @@ def component(fit: Fit, index: int = 0, ax: Any = None) -> Any:
     """One component: a map for features on a grid, bars for named ones, otherwise a line."""
     features = fit.layout.features
     values = np.where(fit.model.mask, fit.model.components[index], np.nan)
-    if sum(length > 1 for length in features.shape) > 1:
+    if len(features.plane) == 2:
         return _map(values, features, ax)
     if features.names is not None or len(values) <= FEW_FEATURES:
         ax = axes_for(ax, "loading")
@@ -190,7 +190,7 @@ def component(fit: Fit, index: int = 0, ax: Any = None) -> Any:
         ax.barh(range(len(top)), values[top], color=INK)
         ax.set_yticks(range(len(top)), _names(features.labels(top), top), parse_math=False)
         return ax
-    axis = int(np.argmax(features.shape))
+    [axis] = features.plane
     ax = axes_for(ax, features.dims[axis], "loading")
     ax.axhline(0, color=MUTED, linewidth=0.6)
     ax.plot(_positions(features, axis), values, color=INK, linewidth=1)
@@ -215,28 +215,13 @@ def _positions(features: Axes, axis: int) -> np.ndarray:
 
 
 def _map(values: np.ndarray, features: Axes, ax: Any) -> Any:
-    """The two longest axes, at the position along any others where the component is strongest."""
-    down, across = sorted(np.argsort(features.shape, kind="stable")[-2:])
-    if features.dims[down].lower() in ("lon", "longitude", "x"):
-        down, across = across, down
-    planes = np.moveaxis(values.reshape(features.shape), (down, across), (-2, -1))
-    planes = planes.reshape(-1, *planes.shape[-2:])
-    plane = planes[np.nansum(planes**2, axis=(1, 2)).argmax()]
-    plane = plane[:: -(-len(plane) // _MOST_PIXELS), :: -(-plane.shape[1] // (2 * _MOST_PIXELS))]
-    x, y = _positions(features, across), _positions(features, down)
+    """The plane through the largest loading."""
+    grid = features.picture(_MOST_PIXELS, int(np.nanargmax(np.abs(values))))
+    (down, across), corners = features.plane, np.unravel_index(grid.flat[[0, -1]], features.shape)
+    x, y = (_positions(features, axis)[corners[axis]] for axis in (across, down))
     ax = axes_for(ax, features.dims[across], features.dims[down])
-    reach = np.nanmax(np.abs(plane), initial=0) or 1
     ax.set_facecolor("#d4d7db")
-    extent = (x[0], x[-1], y[-1], y[0])
-    ax.imshow(
-        plane,
-        cmap="RdBu_r",
-        vmin=-reach,
-        vmax=reach,
-        extent=extent,
-        aspect="auto",
-        interpolation="none",
-    )
-    if features.dims[down] in features.coords:  # North is up on a map; row 0 is up in a picture.
-        ax.set_ylim(sorted(ax.get_ylim()))
+    reach = np.nanmax(np.abs(values))
+    style = {"cmap": "RdBu_r", "vmin": -reach, "vmax": reach, "interpolation": "none"}
+    ax.imshow(values[grid], extent=(*x, *y[::-1]), aspect="auto", **style)
     return ax

@@ -12,7 +12,7 @@ import numpy as np
 from streampca.core import derived
 from streampca.core.limits import Limits, optimism
 from streampca.core.options import Options
-from streampca.core.statistics import Histogram, Statistics, course_step, profile_grid
+from streampca.core.statistics import PROFILE_POINTS, Histogram, Statistics, course_step
 from streampca.sources.rows import Rows
 from streampca.storage.model_file import Fit
 from streampca.version import __version__
@@ -200,7 +200,7 @@ def _worst_rows(fit: Fit, rows: Rows, statistics: Statistics) -> list[dict[str, 
 
 def _profiles(fit: Fit, statistics: Statistics) -> dict[str, Any]:
     """The few worst rows and their reconstructions, in the input's units."""
-    model, grid = fit.model, profile_grid(fit.layout.features.shape)
+    model, grid = fit.model, fit.layout.features.picture(PROFILE_POINTS)
     if grid.ndim == 1:
         grid = grid[model.mask[grid]]
     kept = statistics.worst.profiles[:_PROFILES]

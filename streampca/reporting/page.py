@@ -48,7 +48,7 @@ def render(report: dict[str, Any], fit: Fit) -> str:
             exact=exact,
             verdict=_verdict(report),
             needed=_needed(report),
-            gridded=sum(length > 1 for length in fit.layout.features.shape) > 1,
+            gridded=len(fit.layout.features.plane) == 2,
             draw=lambda name: _picture(partial(getattr(figures, name), report)),
             worst=[
                 _picture(partial(figures.worst_row, report, i), 0.38 if named and few else 0.17)

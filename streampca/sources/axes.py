@@ -93,6 +93,27 @@ class Axes:
             columns.append(text if self.names is not None else [f"{dim}={t}" for t in text])
         return [", ".join(parts) for parts in zip(*columns, strict=True)]
 
+    @property
+    def plane(self) -> tuple[int, ...]:
+        """The axes that a picture shows, down and across: the two longest, or the only one."""
+        longest = sorted(np.argsort(self.shape, kind="stable")[-2:].tolist())
+        axes = tuple(axis for axis in longest if self.shape[axis] > 1) or (0,)
+        return axes[::-1] if self.dims[axes[0]].lower() in ("lon", "longitude", "x") else axes
+
+    def picture(self, most: int, through: int = 0) -> np.ndarray:
+        """Up to `most` flat positions on the `plane` that passes `through` a position, upright."""
+        axes, at = self.plane, np.unravel_index(through, self.shape)
+        grid = np.moveaxis(np.arange(self.size).reshape(self.shape), axes, range(len(axes)))
+        others: list[Any] = [at[axis] for axis in range(len(at)) if axis not in axes]
+        grid = grid[..., *others]
+        # North is up on a map, whereas row 0 is up in a photograph.
+        down = self.coords.get(self.dims[axes[0]])
+        if len(axes) == 2 and down is not None and down.values.flat[0] < down.values.flat[-1]:
+            grid = grid[::-1]
+        while grid.size > most:
+            grid = grid[::2] if len(grid) >= grid.shape[-1] else grid[:, ::2]
+        return grid
+
     def check_same(self, other: Axes, name: str, expecting: str) -> None:
         """Refuse features that are not these. Labels count where both sides have them."""
         mine, theirs = self.names, other.names

@@ -35,6 +35,8 @@ class Rows:
         self.dtype = np.result_type(*{part.dtype for part in parts})
         sources = [part.source for part in parts]
         self.resident = all(source.resident for source in sources)
+        # Whether what is read is a block already, with nothing to join, flatten or decode.
+        self.is_plain = len(parts) == 1 and len(sources[0].shape) == 2 and not sources[0].packing
         self.is_lazy = all(source.lazy is not None for source in sources)
         self.chunk_bytes = max(source.chunk_bytes for source in sources)
         densities = [source.density for source in sources if source.density is not None]

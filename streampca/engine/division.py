@@ -1,0 +1,187 @@
+"""Cutting one pass over the data into blocks and tasks that fit the memory budget.
+
+Nothing that affects the result depends on the number of workers.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from streampca.core.blocks import tile_rows
+from streampca.engine.machine import BASE_BYTES, Machine, format_bytes
+from streampca.errors import InputError
+from streampca.sources.base import distinct
+from streampca.sources.rows import Rows
+
+BLOCK_BYTES = 2**24
+MAX_TASKS = 4096
+
+
+@dataclass(frozen=True)
+class Needs:
+    """The bytes that some work needs besides the blocks themselves."""
+
+    state: int = 0  # One task's result.
+    scratch: int = 0  # What a task uses to get it.
+    output: int = 0  # What a task writes for each line of a block.
+    shared: int = 0  # What the caller holds during the pass...
+    after: int = 0  # ...and afterwards.
+    worthwhile: int = 0  # Not bytes: a block of fewer lines would spend its time merging.
+
+
+@dataclass(frozen=True)
+class Pass:
+    """How one pass is divided. A line is a row on side 0, and a column on side 1."""
+
+    side: int
+    cuts: np.ndarray = field(repr=False)  # Where blocks meet.
+    tasks: int
+    workers: int
+    decodes: int  # How often each chunk is decoded: above 1 if its band of lines does not fit.
+    peak: int  # Projected bytes in this process.
+    budget: int
+    needed: int  # The least budget that would do.
+    lacking: int  # Bytes that each task lacks, if tasks run in other processes.
+
+    @property
+    def fits(self) -> bool:
+        return self.needed <= self.budget and self.lacking <= 0
+
+    def refusal(self, rows: Rows) -> InputError:
+        if self.needed <= self.budget:
+            return InputError(
+                f"{rows.name} needs {format_bytes(2 * self.lacking)} more memory for each thread "
+                "of each worker. Raise the workers' memory limit, or give each fewer threads."
+            )
+        return InputError(
+            f"{rows.name} ({rows.shape[0]:,} x {rows.shape[1]:,}) needs more than the "
+            f"{format_bytes(self.budget)} of memory allowed. "
+            f"`memory='{format_bytes(self.needed)}'` would do; fewer components or smaller "
+            "chunks need less."
+        )
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "block_columns" if self.side else "block_rows": int(np.diff(self.cuts).max()),
+            "blocks": len(self.cuts) - 1,
+            "tasks": self.tasks,
+            "workers": self.workers,
+            "decodes_per_pass": self.decodes,
+            "projected_peak": self.peak,
+            "memory": self.budget,
+        }
+
+
+def line_bytes(rows: Rows, side: int) -> float:
+    if rows.density is None:
+        return rows.shape[1 - side] * rows.dtype.itemsize
+    return 8 + rows.shape[1 - side] * rows.density * (rows.dtype.itemsize + 8)
+
+
+def divide(rows: Rows, machine: Machine, side: int, needs: Needs) -> Pass:
+    edges, line, state = rows.edges(side), line_bytes(rows, side), needs.state
+    total, grain = int(edges[-1]), int((edges[1:] - edges[:-1]).max())
+
+    # A task peaks either while it decodes, or while it selects, flattens and fills gaps, which
+    # copy the block. Each is a fixed amount plus an amount for each line.
+    copies = 2 if rows.is_plain else 3
+    decoding = (state + needs.scratch + rows.chunk_bytes, line)
+    working = (
+        state + needs.scratch + rows.chunk_bytes // 2,
+        line * (copies + 2 / rows.dtype.itemsize) + 3 * needs.output + 150,
+    )
+
+    def task_bytes(lines: int) -> int:
+        return int(max(fixed + lines * each for fixed, each in (decoding, working)))
+
+    held = BASE_BYTES + needs.shared + 2 * state
+    free = machine.budget - held if machine.task_budget is None else machine.task_budget - 2 * state
+    # Thinner slices than this would decode each chunk too many times to ever finish.
+    least = grain if rows.is_lazy else max(min(grain, 16), grain // 64)
+    most = max(int(min((free - fixed) / each for fixed, each in (decoding, working))), least)
+    most = min(most, max(16 * BLOCK_BYTES // max(needs.output, 1), 1))  # Usable output chunks.
+
+    # Small data is cut smaller, so that it still keeps several threads busy.
+    size = max(line, needs.output)
+    target = min(max(total * size / 16, BLOCK_BYTES / 8), BLOCK_BYTES) / size
+    target = max(target, min(needs.worthwhile, 16 * BLOCK_BYTES / line), 64)
+    cuts = _cuts(edges, max(int(min(target, most / 4)), 1), most)
+    each, blocks = task_bytes(int((cuts[1:] - cuts[:-1]).max())), len(cuts) - 1
+
+    # Merging in a tree holds one more state for each level, so large states get fewer tasks.
+    levels = int(min(max((free - each) / 2 / max(state, 1), 1), math.log2(MAX_TASKS)))
+    tasks = blocks if rows.is_lazy else min(blocks, 2**levels)
+    tree = state * max(min(levels, math.ceil(math.log2(tasks))) - 1, 0)
+    workers, here = min(machine.threads, tasks), 0
+    if machine.shares_memory:
+        workers = here = max(min(workers, (free - tree) // each), 1)
+    return Pass(
+        side=side,
+        cuts=cuts,
+        tasks=tasks,
+        workers=workers,
+        decodes=math.ceil(grain / most),
+        peak=held + max(tree + here * each, needs.after),
+        budget=machine.budget,
+        needed=held + max(needs.after, task_bytes(least) if here else 0),
+        lacking=0 if here else task_bytes(least) - free,
+    )
+
+
+def _cuts(edges: np.ndarray, target: int, most: int) -> np.ndarray:
+    """Join small chunks up to about `target` lines, and split those beyond `most`."""
+    total = edges[-1]
+    if total <= min(1.5 * target, most):
+        return edges[[0, -1]]
+    marks = np.arange(0, total, max(target, total // len(edges)))
+    cuts = distinct(np.append(edges[np.searchsorted(edges, marks)], total))
+    if (long := np.flatnonzero(np.diff(cuts) > most)).size:
+        cuts = np.union1d(cuts, edges[np.isin(np.searchsorted(cuts, edges, "right") - 1, long)])
+        counts = -(-np.diff(cuts) // most)
+        inner = [
+            np.linspace(cuts[i], cuts[i + 1], counts[i], False) for i in np.flatnonzero(counts > 1)
+        ]
+        cuts = np.union1d(cuts, np.concatenate([[0], *inner]).astype(np.int64))
+    return cuts
+
+
+def divide_for_output(
+    rows: Rows, machine: Machine, model_bytes: int, output_bytes: int, step: int | None = None
+) -> tuple[Pass, tuple[int, ...]]:
+    """A pass that writes `output_bytes` for each row, and the shape of its output's chunks.
+
+    Each block is exactly one output chunk, so no chunk can have two writers. `step` asks for the
+    chunks of an output that exists, if memory allows them.
+    """
+    if not rows.shape[0]:
+        raise InputError(f"{rows.name} has no rows (n_samples=0), so there is nothing to score.")
+    width, shape = rows.shape[1], rows.sample_shape
+    needs = Needs(
+        state=2**20 + 16 * width,
+        scratch=8 * width * tile_rows(width) + 2 * model_bytes,
+        output=output_bytes,
+        shared=4 * model_bytes,
+    )
+    if not (division := divide(rows, machine, 0, needs)).fits:
+        raise division.refusal(rows)
+    sizes, counts = np.unique(np.diff(division.cuts), return_counts=True)
+    modest = int(BLOCK_BYTES / max(line_bytes(rows, 0), output_bytes))
+    if step is None or step > max(sizes[-1], modest):
+        step = int(sizes[(sizes * counts).argmax()])  # The size that most rows are read in.
+        if len(division.cuts) == 2 and len(shape) == 1:
+            step = max(step, min(1024, modest))  # Room to append.
+
+    # A chunk is a box: whole trailing axes, part of one axis, and one position of those before.
+    axis = next(i for i in range(len(shape)) if math.prod(shape[i + 1 :]) <= step)
+    unit = math.prod(shape[axis + 1 :])
+    chunk = (1,) * axis + (step // unit, *shape[axis + 1 :])
+    before = np.arange(math.prod(shape[:axis])) * shape[axis]
+    cuts = np.append(
+        unit * np.add.outer(before, np.arange(0, shape[axis], chunk[axis])), rows.shape[0]
+    )
+    tasks = len(cuts) - 1 if rows.is_lazy else min(len(cuts) - 1, MAX_TASKS)
+    return replace(division, cuts=cuts, tasks=tasks, workers=min(division.workers, tasks)), chunk
