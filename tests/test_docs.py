@@ -21,7 +21,7 @@ def examples(page):
 
 
 @pytest.mark.filterwarnings("ignore:Consolidated metadata")
-@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", [*filter(examples, PAGES)], ids=lambda page: page.stem)
 def test_the_examples_run(cli, page):
     matplotlib.use("agg")
     names = {}

@@ -21,6 +21,12 @@ BLOCK_BYTES = 2**24
 MAX_TASKS = 4096
 
 
+class TooBig(InputError):
+    """Work that cannot fit the budget."""
+
+    needed = 0
+
+
 @dataclass(frozen=True)
 class Needs:
     """The bytes that some work needs besides the blocks themselves."""
@@ -57,12 +63,14 @@ class Pass:
                 f"{rows.name} needs {format_bytes(2 * self.lacking)} more memory for each thread "
                 "of each worker. Raise the workers' memory limit, or give each fewer threads."
             )
-        return InputError(
+        error = TooBig(
             f"{rows.name} ({rows.shape[0]:,} x {rows.shape[1]:,}) needs more than the "
             f"{format_bytes(self.budget)} of memory allowed. "
             f"`memory='{format_bytes(self.needed)}'` would do; fewer components or smaller "
             "chunks need less."
         )
+        error.needed = self.needed
+        return error
 
     def describe(self) -> dict[str, Any]:
         return {

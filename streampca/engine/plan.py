@@ -25,6 +25,8 @@ WIDE = 8192
 _NARROW = 256
 # Costs are in float32 operations, roughly as measured. They only have to rank the routes.
 _BYTE_READ, _VALUE_COPIED, _EIGEN = 150, 200, 25
+# Bytes for each value of the Krylov basis: itself, its product, and room to restart.
+_BASIS = 20
 
 
 @dataclass(frozen=True)
@@ -142,11 +144,9 @@ def _plan(
         cost = (12 if folds else 2) * n * d * kept + 7 * _VALUE_COPIED * n * d + _EIGEN * kept**3
     else:
         size, passes = block_size(k), 5
-        # The basis, its products and a restart take 20 bytes a value, and a quarter of the budget.
-        affordable = (machine.budget - BASE_BYTES) // 4 // (20 * width)
-        rank = max(3 * size, min(affordable, 10 * size if options.count else 4000))
-        state, tile = 8 * width * size, 8 * width * piece * (rows.density is None)
-        needs = Needs(state, 2 * state + tile, shared=20 * width * min(rank, width) + 4 * state)
+        rank, state = 3 * size, 8 * width * size
+        tile = 8 * width * piece * (rows.density is None)
+        needs = Needs(state, 2 * state + tile, shared=_BASIS * width * min(rank, width) + 4 * state)
         cost = passes * (
             n * d * stored * (5 * size * price + _VALUE_COPIED) + 150 * width * size**2
         )
@@ -160,6 +160,12 @@ def _plan(
         passes += 1
 
     division, data = divide(rows, machine, side, needs), int(line_bytes(rows, 0) * n)
+    if solver == "krylov" and rank and division.fits:
+        # A larger basis saves passes, so it gets a share of what the least one leaves over.
+        more = (machine.budget - division.needed) // 4 // (_BASIS * width)
+        more = max(min(more, (4 * rank if options.count else 4000) - rank, width - rank), 0)
+        rank, needs = rank + more, replace(needs, shared=needs.shared + _BASIS * width * more)
+        division = divide(rows, machine, side, needs)
     spare = machine.budget - division.peak if machine.shares_memory and not rows.resident else 0
     if keep := passes > 2 and data <= spare // 2:
         division = replace(division, peak=division.peak + data)

@@ -12,6 +12,8 @@ import numpy as np
 from streampca.core import limits
 from streampca.core.forms import Spectrum
 from streampca.core.options import Options
+from streampca.engine.division import TooBig
+from streampca.engine.machine import Machine
 from streampca.errors import InputError
 from streampca.jobs import inputs, scoring
 from streampca.jobs.applying import write_report
@@ -33,13 +35,7 @@ def run(source: Any, out: PathLike, **keywords: Any) -> Result:
     rows, options = inputs.for_fitting(source, given, settings)
     folder, total = Location.of(out), rows.shape[0]
     with inputs.machine_for(given, settings) as machine:
-        # Both passes are planned now, so that a job that cannot fit is refused before any read.
-        plan = Lesson(rows, options).plans(machine)[0].describe()
-        second = scoring.plan_scoring(rows, machine, min(options.count or 100, *rows.shape))[0]
-        plan |= {
-            "passes": plan["passes"] + 1,
-            "projected_peak": max(plan["projected_peak"], second.peak),
-        }
+        plan = _plan(rows, options, machine)
         if settings.dry_run:
             return Result("run", total, plan=plan)
         with claim(folder, RUN, inputs.locations(rows), whole=True) as outputs:
@@ -68,6 +64,21 @@ def run(source: Any, out: PathLike, **keywords: Any) -> Result:
     return Result.of(
         "run", total, fit, content, rows_fitted=count, rows_scored=total, outputs=written, plan=plan
     )
+
+
+def _plan(rows: Rows, options: Options, machine: Machine) -> dict[str, Any]:
+    """Both passes, so that a job is refused before any read, with a budget that does for both."""
+    k = min(options.count or (100 if options.share else rows.shape[1]), *rows.shape)
+    try:
+        plan = Lesson(rows, options).plans(machine)[0].describe()
+    except TooBig as error:
+        try:
+            scoring.plan_scoring(rows, machine, k)
+        except TooBig as other:
+            raise max(error, other, key=lambda refusal: refusal.needed) from None
+        raise
+    peak = max(plan["projected_peak"], scoring.plan_scoring(rows, machine, k)[0].peak)
+    return plan | {"passes": plan["passes"] + 1, "projected_peak": peak}
 
 
 def _reusable(
