@@ -7,8 +7,10 @@ Rewriting them in the source makes them new again.
 """
 
 import argparse
+import json
 import sys
 
+import streampca
 from streampca import BusyError, InputError, jobs
 from streampca.location import Location
 
@@ -16,17 +18,26 @@ from streampca.location import Location
 def nightly(source: list[str], out: str, k: float, max_flagged: float) -> int:
     model = f"{out}/model.npz"
     if not Location.of(model).exists():
-        print(f"Fitted {jobs.run(source, out, n_components=k).rows:,} rows.")
+        first = jobs.run(source, f"{out}/first", n_components=k)
+        streampca.load(f"{out}/first/model.npz").save(model)
+        print(f"Fitted {first.rows:,} rows.")
         return 0
     report = jobs.report(source, model, f"{out}/latest", new_only=True, max_flagged=max_flagged)
     if not report.rows_scored:
         print("No new rows.")
-        return 0
+        return 3 if failed_last(out) else 0  # A retry must not turn a failed gate green.
     # Rows that arrived after the report have not been through the gate, so they wait.
     jobs.update(source, model, rows=(0, report.rows), set_aside=not report.passed)
     outcome = "Learned from" if report.passed else "Set aside"
     print(f"{outcome} {report.rows_scored:,} rows, {report.flagged_rows:,} of them flagged.")
     return 0 if report.passed else 3
+
+
+def failed_last(out: str) -> bool:
+    if not (latest := Location.of(f"{out}/latest/report.json")).exists():
+        return False
+    with latest.open() as file:
+        return bool(json.load(file)["gates"]["failed"])
 
 
 def main() -> None:

@@ -2,20 +2,19 @@
 
     python pipelines/rolling.py 2027-01.zarr --period 2027-01 --out results --window 12 -k 20
 
-Periods are ordered by name. Running a period again replaces its model.
+Periods are ordered by name, with numbers by value. Running a period again replaces its model.
 """
 
 import argparse
 
 from streampca import BusyError, InputError, jobs
-from streampca.location import Location
+from streampca.sources.opening import expand
 
 
 def rolling(source: list[str], period: str, out: str, window: int, k: float) -> None:
     # The svd solver's models merge at any width.
     jobs.fit(source, f"{out}/periods/{period}.npz", n_components=k, solver="svd")
-    names = sorted(name for name in Location.of(f"{out}/periods").listing() if "/" not in name)
-    latest = [f"{out}/periods/{name}" for name in names if name.endswith(".npz")][-window:]
+    latest = expand(f"{out}/periods/*.npz")[-window:]
     merged = jobs.merge(latest, f"{out}/model.npz", n_components=k)
     print(f"Merged {len(latest)} periods of {merged.rows:,} rows in all.")
 

@@ -80,9 +80,21 @@ def _config(path: str, job: str) -> dict[str, Any]:
     if unknown := sorted(values.keys() - {*FIELDS, *paths, "latitude_weights"}):
         raise InputError(
             f"The config {path} has the unknown key {unknown[0]!r}. "
-            f"Keys are the flags' names: {', '.join((*paths, *FIELDS))}."
+            f"The keys are: {', '.join((*paths, *FIELDS))}."
         )
-    if values.pop("latitude_weights", False):
+    for key in values.keys() & set(paths):
+        if not all(
+            isinstance(v, str)
+            for v in (
+                values[key] if key == "source" and isinstance(values[key], list) else [values[key]]
+            )
+        ):
+            raise InputError(f"The config {path} has {key} = {values[key]}. Give a path in quotes.")
+    if not isinstance(latitude := values.pop("latitude_weights", False), bool):
+        raise InputError(
+            f"The config {path} has latitude_weights = {latitude!r}. Give true or false."
+        )
+    if latitude:
         values["feature_weights"] = "latitude"
     wanted = {*TAKES[job], "source", *(path[0] for path in _COMMANDS[job][1])}
     return {k: v if k in paths else _parse(k, v) for k, v in values.items() if k in wanted}

@@ -77,9 +77,7 @@ def summary(facts: dict[str, Any]) -> str:
     if "job" not in facts:
         return _table(facts)
     if facts["model_id"] is None:
-        return (
-            _table({"rows": facts["rows"], **facts["plan"]}) if facts["plan"] else "Nothing to do."
-        )
+        return _table({"rows": facts["rows"], **facts["plan"]}) if facts["plan"] else "No new rows."
     lines = [
         f"{facts['rows']:,} rows x {facts['features']:,} features; {facts['components']:,} "
         f"components keep {facts['variance_kept']:.1%} of the variance ({facts['solver']} solver)."

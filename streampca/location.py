@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from streampca.errors import InputError
@@ -16,7 +16,8 @@ _EXTRAS = {"s3": "streampca's 's3' extra", "s3a": "streampca's 's3' extra"}
 
 def redact(text: str) -> str:
     """Text without the user names, passwords and signed queries of any URLs in it."""
-    text = re.sub(r"(?<=://)[^/\s@]*@|(?<=://)[^/\s@:]*:(?!\d+/)[^\s@]*@", "", text)
+    # Azure puts the container before the @, and never a password.
+    text = re.sub(r"(?<!abfs)(?<!abfss)://(?:[^/\s]*|[^/\s@:]*:(?!\d+/)\S*)@", "://", text)
     return re.sub(r"(://[^\s?'\"]*)\?[^\s'\"]*=[^\s'\"]*", r"\1", text)
 
 
@@ -25,12 +26,19 @@ class Location:
     """A file or folder on a local disk or in an object store."""
 
     url: str  # Absolute and free of links if local.
-    name: str  # As the user wrote it, for messages.
+    name: str = field(compare=False)  # As the user wrote it, for messages.
 
     @classmethod
     def of(cls, where: PathLike) -> Location:
         text = os.fspath(where)
-        if "://" in (path := text.removeprefix("file://")):
+        if "://" in (path := re.sub("^(file|local)://", "", text)):
+            if (
+                re.match("(s3a?|gc?s)://", text)
+                and redact(text.partition("?")[0]) != text.partition("?")[0]
+            ):
+                raise InputError(
+                    f"{redact(text)} was given with credentials. Set them in the environment."
+                )
             return cls(text.rstrip("/"), redact(text))
         if not path:
             raise InputError("A path is empty. Check the variable that should hold it.")
@@ -53,8 +61,12 @@ class Location:
 
     @property
     def parent(self) -> Location:
-        url = os.path.dirname(self.url)
+        url = self.url if self.is_bucket else os.path.dirname(self.url)
         return Location(url, redact(url))
+
+    @property
+    def is_bucket(self) -> bool:
+        return not self.local and "/" not in self.url.rpartition("://")[2]
 
     @property
     def base(self) -> str:
@@ -93,6 +105,22 @@ class Location:
     def remove(self) -> None:
         if self.exists():
             self.fs.rm(self.path, recursive=True)
+
+    def entries(self) -> list[str]:
+        """The names in this folder, hidden ones aside."""
+        paths = self.fs.ls(self.path, detail=False) if self.is_folder() else []
+        names = {
+            os.path.basename(path.rstrip("/")) for path in paths if path.rstrip("/") != self.path
+        }
+        return sorted(name for name in names if not name.startswith("."))
+
+    def check_writable(self) -> None:
+        if self.url.startswith("http"):
+            raise InputError(f"{self} cannot be written. Choose a folder or an object store.")
+        if self.url.startswith("s3") and not self.fs.exists(self.path.partition("/")[0]):
+            raise InputError(
+                f"The bucket of {self} does not exist, or these credentials lack access."
+            )
 
     def contains(self, other: Location) -> bool:
         """Whether `other` is this place or lies inside it."""

@@ -65,6 +65,9 @@ def test_unusable_values(refused, values, phrases):
         ("run nowhere.zarr --out out", "nowhere.zarr does not exist"),
         ("run no*.zarr --out out", "Nothing matches"),
         ("run x.zarr ./x.zarr --out out", "twice"),
+        ("info s3://id:secret@bucket/x", "s3://bucket/x was given with credentials"),
+        ("fit x.zarr --model s3://bucket", "cannot be an output"),
+        ("run x.zarr --out memory://run[1]", "*, ? or ["),
         ("run x.zarr", "Missing --out"),
         ("run x.zarr --out out -k 7", "-k 7 is more than"),
         ("run x.zarr --out out -k 0", "-k 0 is not valid"),
@@ -156,6 +159,12 @@ def test_someone_elses_data_is_never_replaced(refused):
     refused("run x.zarr --out folder", "thesis.tex")
     Path("folder/report.json").write_text("{}")
     refused("run x.zarr --out folder", "report.json")
+
+
+def test_what_was_added_to_an_output_is_not_lost(cli, refused):
+    cli("run", "x.zarr", "--out", "out", "-k", 2)
+    Path("out/scores.zarr/notes.txt").write_text("precious")
+    refused("run x.zarr --out out -k 3", "'notes.txt'")
 
 
 def test_scores_of_another_model(cli, refused):

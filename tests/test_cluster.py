@@ -138,7 +138,7 @@ def test_the_chain_on_an_object_store(cli, s3, monkeypatch):
     for content in s3.cat("bucket/out", recursive=True, on_error="omit").values():
         assert b"dummy-" not in content and "dummy-".encode("utf-32-le") not in content
 
-    np.save("more.npy", x[:9])
+    np.save("more.npy", sample(9, 6, seed=1))
     s3.put("more.npy", "bucket/more-1.npy")
     assert (
         cli("update", "s3://bucket/more-*.npy", "--model", "s3://bucket/out/model.npz").rows_fitted
@@ -149,7 +149,7 @@ def test_the_chain_on_an_object_store(cli, s3, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "url", ["s3://id:se/cret@bucket/x", "s3://token@bucket/x", "s3://bucket/x?sig=secret&a=1"]
+    "url", ["s3://id:se/cret@bucket/x", "s3://to:k@en@bucket/x", "s3://bucket/x?sig=secret&a=1"]
 )
 def test_credentials_in_a_url_are_never_shown(url):
     assert redact(f"Reading '{url}' failed") == "Reading 's3://bucket/x' failed"

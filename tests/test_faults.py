@@ -18,6 +18,7 @@ import zarr
 import streampca
 from streampca import jobs
 from streampca.reporting import page
+from streampca.storage import results
 from tests.reference import assert_agrees, batch_pca, counted, read, sample, store
 
 # The real command line, with reads slow enough to be interrupted.
@@ -139,3 +140,15 @@ def test_a_full_disk_at_each_write_in_turn(cli, monkeypatch, job):
         cli(*command)
         assert outputs("out") == new
     assert fault >= 3 and not publishing
+
+
+def test_an_append_never_builds_on_another_jobs_unfinished_scores(cli, long_data, monkeypatch):
+    for name, flags in (("a", []), ("b", ["--standardize"])):
+        cli("fit", "x.zarr", "--model", f"{name}.npz", "-k", 2, *flags)
+    cli("project", "x.zarr", "--model", "a.npz", "--out", "s.zarr", "--rows", ":9000")
+    with monkeypatch.context() as faulty:
+        faulty.setattr(results.Group, "finish", None)
+        cli("project", "x.zarr", "--model", "b.npz", "--out", "s.zarr", code=1)
+    assert cli("project", "x.zarr", "--model", "a.npz", "--out", "s.zarr").rows_scored == 1050
+    expected = streampca.load("a.npz").transform(long_data)
+    np.testing.assert_allclose(read("s.zarr", "scores"), expected, atol=1e-10)

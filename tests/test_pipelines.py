@@ -44,7 +44,7 @@ def test_nightly_never_learns_from_rows_that_fail_the_gate(script):
     array = zarr.open_array(store("x.zarr", X[:2050], (500, 16)))
     assert (script(night), script(night)) == (0, 0)
     array.append(X[2050:2150] + 9)
-    assert script(night) == 3
+    assert (script(night), script(night)) == (3, 3)
     array.append(X[2150:])
     assert script(night) == 0
     assert_agrees(streampca.load("out/model.npz"), batch_pca(np.delete(X, np.s_[2050:2150], 0)))
@@ -55,6 +55,6 @@ def test_nightly_never_learns_from_rows_that_fail_the_gate(script):
 
 def test_rolling_merges_the_last_periods(script):
     for month in (0, 1, 2, 3, 3):
-        np.save(f"{month}.npy", X[1000 * month : 1000 * (month + 1)])
-        assert script(f"rolling.py {month}.npy --period m{month} --out out --window 2 -k 3") == 0
+        np.save("today.npy", X[1000 * month : 1000 * (month + 1)])
+        assert script(f"rolling.py today.npy --period m{month + 7} --out out --window 2 -k 3") == 0
     assert_agrees(streampca.load("out/model.npz"), batch_pca(X[2000:]))

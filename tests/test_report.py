@@ -97,6 +97,13 @@ def test_false_alarms_on_held_out_rows(quick, skewed, job):
         jobs.update("more.npy", "out/model.npz")
 
 
+@pytest.mark.parametrize("job", ["fit", "run"])
+def test_false_alarms_with_only_ten_rows_a_feature(quick, job):
+    x = np.random.default_rng(0).standard_normal((7000, 200)) * np.linspace(3, 1, 200)
+    getattr(jobs, job)(x[:2000], "out" if job == "run" else "out/model.npz")
+    assert jobs.report(x[2000:], "out/model.npz", "new").report["flagged"]["share"] < 0.03
+
+
 def test_planted_faults_trip_the_right_limit_and_the_gates(quick):
     jobs.run(sample(5000, 20), "out", n_components=12)
     pca = streampca.load("out/model.npz")

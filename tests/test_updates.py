@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import xarray as xr
 import zarr
 
 import streampca
@@ -45,7 +46,14 @@ def test_new_files_and_other_spellings_of_old_ones(cli, tmp_path):
     assert cli("update", "day-*.npy", "--model", "m.npz").rows_fitted == 300
     assert_agrees(streampca.load("m.npz"), batch_pca(X))
     os.rename("day-1.npy", "archived.npy")
-    assert "moved" in cli("update", "archived.npy", "--model", "m.npz", code=2).err
+    np.save("day-1.npy", sample(400, 8, seed=1))
+    store("grown.zarr", np.vstack([X[700:], X[:5]]))
+    for moved in ("archived.npy", "grown.zarr"):
+        assert "moved or copied" in cli("update", moved, "--model", "m.npz", code=2).err
+        cli("fit", moved, "--model", "part.npz")
+        assert (
+            "moved or copied" in cli("merge", "m.npz", "part.npz", "--model", "n.npz", code=2).err
+        )
 
 
 @pytest.mark.parametrize("change", ["old row", "row in the last chunk", "replaced", "shrunk"])
@@ -178,3 +186,26 @@ def test_rows_from_memory_cannot_be_told_apart(cli):
         jobs.update("x.zarr", "m.npz")
     IncrementalPCA(2).fit("x.zarr").save("m.npz")
     assert jobs.update("x.zarr", "m.npz").rows_fitted == 0
+
+
+def test_an_output_that_lost_a_file_or_whose_labels_changed_is_written_again(cli):
+    data = xr.DataArray(X, {"time": np.arange(1000)}, ["time", "band"], name="v")
+    data.to_zarr("x.zarr", consolidated=False)
+    for command in ("run x.zarr --out out", "project x.zarr --model out/model.npz --out s.zarr"):
+        group = "out/scores.zarr" if "run" in command else "s.zarr"
+        cli(*command.split())
+        scores = read(group, "scores")
+        os.remove(f"{group}/scores/c/0/0")
+        cli(*command.split())
+        zarr.open_array("x.zarr/time")[:] += 365
+        cli(*command.split())
+        np.testing.assert_array_equal(read(group, "scores"), scores)
+        np.testing.assert_array_equal(read(group, "time"), read("x.zarr", "time"))
+
+
+def test_a_glob_passes_over_our_own_outputs(cli):
+    store("x.zarr", X)
+    cli("fit", "*.zarr", "--model", "m.npz", "-k", "all")
+    cli("project", "*.zarr", "--model", "m.npz", "--out", "s.zarr", "--missing", "drop")
+    cli("reconstruct", "s.zarr", "--model", "m.npz", "--out", "r.zarr")
+    assert cli("update", "*.zarr", "--model", "m.npz").rows_fitted == 0

@@ -38,7 +38,14 @@ def calibrated(model: Model, training: Statistics, confidence: float) -> Limits:
     if training.scored * (1 - confidence) < 2:
         return from_theory(model, confidence)
     error, t2 = (sketch.quantile(confidence, 1) for sketch in (training.errors, training.t2))
-    return Limits(_for_new_rows(error, model), t2, confidence, "calibrated")
+    n, k = model.weight, len(model.variances)
+    if n > k + 1:
+        # A training row helped to set the variances, so its T² follows a narrower law: a beta.
+        from scipy.special import betaincinv
+
+        inside = (n - 1) ** 2 / n * betaincinv(k / 2, (n - k - 1) / 2, confidence)
+        t2 *= max(from_theory(model, confidence).t2 / inside, 1)
+    return Limits(_for_new_rows(error, model), float(t2), confidence, "calibrated")
 
 
 def carried_over(limits: Limits, earlier: Model, later: Model) -> Limits:
@@ -50,12 +57,6 @@ def carried_over(limits: Limits, earlier: Model, later: Model) -> Limits:
     return Limits(error, after.t2 * limits.t2 / before.t2, limits.confidence, limits.method)
 
 
-def optimism(model: Model) -> float:
-    """How much larger the error of a new row is than that of a row the model was fitted to."""
-    fitted = len(model.variances) + 1
-    return (model.weight + fitted) / max(model.weight - fitted, 1)
-
-
 def _for_new_rows(error: float, model: Model) -> float:
     # An error at the level of rounding is no alarm, even if training had none at all.
-    return float(max(error * optimism(model), (10 * model.floor) ** 2 * model.total_variance))
+    return float(max(error * model.optimism, (10 * model.floor) ** 2 * model.total_variance))

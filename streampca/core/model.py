@@ -25,6 +25,7 @@ class Model:
     weight: float  # rows, or the sum of their weights
     total_variance: float
     residual_variances: tuple[float, float]  # the discarded variances' sum, and sum of squares
+    optimism: float  # how much larger a new row's error is than a training row's
     floor: float  # singular values below this share of the first carry no signal
     center: bool
     whiten: bool
@@ -49,8 +50,8 @@ class Model:
 
     @cached_property
     def id(self) -> str:
-        """A digest of all that decides the scores, which ties outputs to their model."""
-        digest = hashlib.sha256(repr((self.center, self.whiten, self.missing)).encode())
+        """A digest of what decides a complete row's scores. It ties outputs to their model."""
+        digest = hashlib.sha256(repr((self.center, self.whiten)).encode())
         for array in (self.components, self.variances, self.mean, self.scaling):
             digest.update(np.ascontiguousarray(array).data)
         return digest.hexdigest()[:16]
@@ -83,10 +84,33 @@ def build(summary: Summary, spectrum: Spectrum, width: int, options: Options) ->
             float(rest.sum() + remainder),
             float(rest @ rest + remainder**2 / max(unknown, 1)),
         ),
+        optimism=_optimism(variances[:k], rest, remainder, unknown, summary.weight),
         floor=options.tolerance(summary.coarse)[1],
         center=bool(options.center),
         whiten=bool(options.whiten),
         missing=options.missing,
+    )
+
+
+def _optimism(
+    kept: np.ndarray, rest: np.ndarray, remainder: float, unknown: int, rows: float
+) -> float:
+    """As for a regression, whose parameters are here the mean and the components.
+
+    By first-order perturbation, a component counts for more the nearer it is to a discarded one,
+    since chance then helps to choose between them.
+    """
+    values, sums = np.append(rest, remainder / max(unknown, 1)), np.append(rest, remainder)
+    if not sums.any():
+        return 1.0
+    gaps = kept[:, None] * (1 + rows**-0.5) - values
+    parameters = min(1 + (kept[:, None] / gaps).sum(axis=0) @ sums / sums.sum(), 0.95 * rows)
+    # A new row cannot lose more than all of its variance.
+    return float(
+        min(
+            (rows + parameters) / (rows - parameters),
+            (1 + 2 / rows) * (1 + kept.sum() / sums.sum()),
+        )
     )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -74,6 +75,8 @@ def scheduler_at(address: str | None) -> Iterator[None]:
     if address is None:
         yield
         return
+    if "://" in address and not re.match("(tcp|tls|ucxx?|wss?|inproc)://", address):
+        raise InputError(f"`scheduler={address!r}` is not an address like tcp://HOST:8786.")
     with require("distributed", "distributed").Client(address):
         yield
 

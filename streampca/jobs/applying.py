@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -25,8 +24,6 @@ from streampca.storage.checkpoints import digest
 from streampca.storage.model_file import Fit
 from streampca.storage.outputs import ERRORS, PAGE, REPORT, Outputs, claim
 
-log = logging.getLogger("streampca")
-
 
 def _model_and_rows(
     source: Any, model: PathLike, given: dict[str, Any], settings: Settings
@@ -48,7 +45,7 @@ def project(source: Any, model: PathLike, out: PathLike, **keywords: Any) -> Res
         if settings.dry_run:
             return Result("project", total, plan=plan)
         with claim(folder, [name], [*inputs.locations(rows), Location.of(model)]) as outputs:
-            if (held := scoring.rows_held(folder / name, fit.model, rows)) == total:
+            if (held := scoring.rows_held(folder / name, "scores", fit.model, rows)) == total:
                 return Result.of("project", total, fit)
             scoring.score(rows, fit.model, machine, outputs, name, None, held).finish()
             written = outputs.commit()
@@ -71,13 +68,13 @@ def reconstruct(scores: Any, model: PathLike, out: PathLike, **keywords: Any) ->
         with claim(folder, [name], [*inputs.locations(rows), Location.of(model)]) as outputs:
             witness = record.Witness.of(rows)
             scope = digest(fit.model.id, witness.record, chunk) if witness else None
-            group = results.Result(outputs.group(name), fit.model.id, scope)
+            group = results.Group(outputs.group(name), fit.model.id, scope)
             order = fit.layout.axis_order(len(rows.samples.shape))
             target = group.array("reconstruction", rows.samples, chunk, features, dtype, order)
             runner = Runner(rows, machine, outputs.checkpoints(scope) if scope else None)
             work = partial(_reconstruct, Scorer(fit.model), target)
             runner.fold(division, work, _nothing, label="reconstruct", key=group.attempt)
-            group.finish({"model": fit.model.id, "record": None})
+            group.finish({})
             written = outputs.commit()
     return Result.of(
         "reconstruct", total, fit, rows_scored=total, outputs=written, plan=division.describe()

@@ -89,53 +89,46 @@ def _reusable(
         return None, []
     fit = model_file.load(place)
     differing = set(options.differences(fit.options)) - {"memory", "sample_axes"}
+    recuttable = set() if isinstance(fit.summary.form, Spectrum) else {"n_components", "whiten"}
+
+    def anew(reason: str) -> tuple[None, list[tuple[int, int]]]:
+        log.info("Fitting anew: %s.", reason)
+        return None, []
+
+    if fit.record is None or fit.set_aside or record.Witness.of(rows) is None:
+        return anew("it is not known whether the saved model is of these rows")
+    if differing - recuttable:
+        return anew(f"the saved model has other options ({', '.join(sorted(differing))})")
     try:
-        if fit.record is None or fit.set_aside or record.Witness.of(rows) is None:
-            raise InputError("Which rows the saved model holds is not known.")
-        if differing - {"n_components", "whiten"} or (
-            differing and isinstance(fit.summary.form, Spectrum)
-        ):
-            raise InputError(f"The saved model has other options: {', '.join(sorted(differing))}.")
         fit.layout.features.check_same(rows.features, rows.name, "the saved model")
         held = record.verified(fit.record, rows)
-        new = record.unseen(held, rows)
-        # With forgetting, the order of the rows matters as well.
-        in_order = options.half_life is None or record.is_prefix(held, rows)
-        if record.size(held) + sum(b - a for a, b in new) != rows.shape[0] or not in_order:
-            raise InputError("The saved model holds other rows than these.")
-        fit = replace(fit, record=held)
-        if differing and not new and not (fit := fit.recut(options)).accurate:
-            raise InputError("The saved summary is not accurate enough for these components.")
-    except InputError as reason:
-        log.info("Fitting anew. %s", str(reason).split(". ")[0].rstrip(".") + ".")
-        return None, []
+    except InputError:
+        return anew("the data has changed")
+    fit, new = replace(fit, record=held), record.unseen(held, rows)
+    # With forgetting, the order of the rows matters as well.
+    in_order = options.half_life is None or record.is_prefix(held, rows)
+    if record.size(held) + sum(b - a for a, b in new) != rows.shape[0] or not in_order:
+        return anew("the saved model holds other rows")
+    if differing and not new and not (fit := fit.recut(options)).accurate:
+        return anew("the saved summary is not accurate enough for these components")
     return fit, new
 
 
 def _current(folder: Location, fit: Fit, rows: Rows, settings: Settings) -> dict[str, Any] | None:
     """The report, if every output is that of this model, these rows and these settings."""
-    if not all((folder / name).exists() for name in (PAGE, REPORT)):
-        return None
     try:
         with (folder / REPORT).open() as file:
             content = json.load(file)
-    except ValueError:
+        made = [content["model_id"], content["training"], content["limits"]["confidence"]]
+        made += [content["gates"][name] for name in ("max_error", "max_flagged")]
+    except (FileNotFoundError, ValueError, KeyError):
         return None
-    gates, confidence = content["gates"], settings.confidence or limits.CONFIDENCE
-    made = (
-        content["model_id"],
-        content["training"],
-        content["limits"]["confidence"],
-        gates["max_error"],
-        gates["max_flagged"],
-    )
-    if made != (fit.model.id, True, confidence, settings.max_error, settings.max_flagged):
+    confidence = settings.confidence or limits.CONFIDENCE
+    if made != [fit.model.id, True, confidence, settings.max_error, settings.max_flagged]:
         return None
-    whole = all(
-        scoring.rows_held(folder / name, fit.model, rows) == rows.shape[0]
-        for name in (SCORES, ERRORS)
-    )
-    return content if whole else None
+    arrays = {SCORES: "scores", ERRORS: "squared_error"}
+    held = [scoring.rows_held(folder / name, arrays[name], fit.model, rows) for name in arrays]
+    return content if min(held) == rows.shape[0] and (folder / PAGE).exists() else None
 
 
 def demo(out: PathLike = "streampca-demo") -> Result:

@@ -46,7 +46,7 @@ def bound(rows: Rows, options: Options) -> Options:
 def for_model(data: Any, fit: Fit, given: dict[str, Any], settings: Settings) -> Rows:
     """The rows, arranged as the model's training data was."""
     sources = open_sources(data, settings.variable, settings.unwritten, fit.layout.variable)
-    axes = given.get("sample_axes", fit.layout.sample_axes_of(sources[0]))
+    axes = given.get("sample_axes", fit.layout.sample_axes_of)
     return matching(Rows.of(sources, axes, settings.span), fit.layout, fit.options, "the model")
 
 
@@ -70,7 +70,7 @@ def locations(rows: Rows) -> list[Location | None]:
 def file_in_folder(path: Any) -> tuple[Location, str]:
     """An output's folder, named as the user would, and its name there."""
     target = Location.of(path)
-    if not target.base:
+    if not target.base or target.is_bucket:
         raise InputError(f"{target} cannot be an output. Give a path with a name.")
     return Location(
         target.parent.url, target.name.rstrip("/").rpartition("/")[0] or "."

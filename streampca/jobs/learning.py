@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -27,8 +27,6 @@ from streampca.storage.checkpoints import Checkpoints, digest
 from streampca.storage.model_file import Fit, Layout
 from streampca.storage.outputs import Outputs, claim
 
-log = logging.getLogger("streampca")
-
 
 @dataclass(frozen=True)
 class Lesson:
@@ -51,7 +49,7 @@ class Lesson:
         weights: np.ndarray | None = None,
     ) -> Fit:
         rows, options, prior = self.rows, self.options, self.prior
-        plans, witness = self.plans(machine), record.Witness.of(rows)
+        plans, witness = self.plans(machine), record.Witness.of(rows, openings=True)
         runner = Runner(rows, machine, witness=witness if witness and witness.watched else None)
         # Without a record there is no telling whether a checkpoint is of the same data.
         if checkpoints and witness:
@@ -64,12 +62,16 @@ class Lesson:
             runner, plans, options, weights, prior.summary if prior else None, start
         )
         seen = witness.finish(rows, runner.witnessed) if witness else None
+        before = prior or self.start
+        if before is not None and before.record and seen:
+            known = {stretch.source for stretch in before.record}
+            fresh = tuple(stretch for stretch in seen if stretch.source not in known)
+            record.check_not_copied(before.record + before.set_aside, fresh)
         if prior is not None and prior.record is not None and seen is not None:
             seen = record.extended(prior.record, seen, rows)
         solver = fitted.solver if isinstance(fitted.summary.form, Spectrum) else None
         layout = Layout.of(rows) if prior is None else prior.layout
         fit = Fit.solve(options, layout, fitted.summary, seen, fitted.spectrum, solver)
-        before = prior or self.start
         return (
             fit if before is None else replace(fit.succeeding(before), set_aside=before.set_aside)
         )
@@ -119,39 +121,27 @@ def update(source: Any, model: PathLike, **keywords: Any) -> Result:
     """Add the rows of `source` that the model at `model` has not seen."""
     given, settings = split("update", keywords)
     folder, name = inputs.file_in_folder(model)
-    if settings.dry_run or not (folder / name).exists():
-        earlier = model_file.load(folder / name)
+    model_file.check_is_model(folder / name)
+    claimed = nullcontext() if settings.dry_run else claim(folder, [name], [])
+    with claimed as outputs, inputs.machine_for(given, settings) as machine:
+        fitted = earlier = model_file.load(folder / name)
         rows = inputs.for_model(source, earlier, given, settings)
-        earlier, new = new_rows(earlier, rows)
-        with inputs.machine_for(given, settings) as machine:
-            plan = (
-                lesson_for(earlier, rows, new, earlier.options).plans(machine)[0].describe()
-                if new
-                else {}
-            )
-        return Result("update", rows.shape[0], plan=plan)
-    with claim(folder, [name], []) as outputs, inputs.machine_for(given, settings) as machine:
-        earlier = model_file.load(folder / name)
-        rows = inputs.for_model(source, earlier, given, settings)
-        options = _continued(earlier.options, given, rows)
-        earlier, new = new_rows(earlier, rows)
-        count = sum(b - a for a, b in new)
-        if new and settings.set_aside:
-            passed_over = rows.take(new)
-            witness = record.Witness.of(passed_over)
-            assert witness is not None
-            fitted, count = (
-                replace(earlier, set_aside=earlier.set_aside + witness.finish(passed_over)),
-                0,
-            )
-        elif new:
-            fitted = lesson_for(earlier, rows, new, options).learn(machine, outputs.checkpoints)
-        elif {"n_components", "whiten"} & set(options.differences(earlier.options)):
-            fitted = earlier.recut(options).succeeding(earlier)
+        options, total = _continued(earlier.options, given, rows), rows.shape[0]
+        checked, new = new_rows(earlier, rows)
+        lesson = lesson_for(checked, rows, new, options) if new and not settings.set_aside else None
+        plan = lesson.plans(machine)[0].describe() if lesson else None
+        if outputs is None:
+            return Result("update", total, plan=plan)
+        if lesson:
+            fitted = lesson.learn(machine, outputs.checkpoints)
         else:
-            return Result.of("update", rows.shape[0], earlier)
-        written = _save(fitted, outputs)
-    return Result.of("update", rows.shape[0], fitted, rows_fitted=count, outputs=written)
+            if witness := new and record.Witness.of(passed_over := rows.take(new), openings=True):
+                fitted = replace(checked, set_aside=checked.set_aside + witness.finish(passed_over))
+            if {"n_components", "whiten"} & set(options.differences(earlier.options)):
+                fitted = fitted.recut(options).succeeding(earlier)
+        written = () if fitted is earlier else _save(fitted, outputs)
+    count = sum(b - a for a, b in new) if lesson else 0
+    return Result.of("update", total, fitted, rows_fitted=count, outputs=written, plan=plan)
 
 
 def new_rows(fit: Fit, rows: Rows) -> tuple[Fit, list[tuple[int, int]]]:
@@ -166,7 +156,6 @@ def new_rows(fit: Fit, rows: Rows) -> tuple[Fit, list[tuple[int, int]]]:
             f"{culprit}, so there is no telling which rows are new. "
             "Use IncrementalPCA.partial_fit, or fit the model from files."
         )
-    record.check_not_moved(fit.record, rows)
     # Rows that were set aside and have been repaired since are new again.
     held, aside = (
         record.verified(fit.record, rows),
@@ -204,7 +193,12 @@ def merge(models: Sequence[PathLike], model: PathLike, **keywords: Any) -> Resul
             replaced = model_file.load(folder / name).model
             if len(replaced.mean) == len(fitted.model.mean):
                 fitted = replace(fitted, model=fitted.model.aligned_with(replaced))
-        aside = tuple(stretch for fit in fits for stretch in fit.set_aside)
+        aside = tuple(
+            stretch
+            for fit in fits
+            for stretch in fit.set_aside
+            if not any(record.overlap(stretch, held) for held in seen or ())
+        )
         fitted = replace(fitted, limits=fitted.control_limits(settings.confidence), set_aside=aside)
         written = _save(fitted, outputs)
     return Result.of("merge", summary.rows, fitted, outputs=written)

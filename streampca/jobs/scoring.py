@@ -24,12 +24,14 @@ from streampca.storage import record, results
 from streampca.storage.checkpoints import digest
 from streampca.storage.outputs import Outputs
 
+ERROR_ARRAYS = ("squared_error", "t2")
+
 
 @dataclass(frozen=True)
 class _Work:
     scorer: Scorer
     scores: results.Target | None
-    errors: tuple[results.Target, ...]
+    errors: list[results.Target]
     gather: Gatherer
 
     def __call__(self, block: Block, start: int) -> Statistics | None:
@@ -57,25 +59,39 @@ def plan_scoring(
     return divide_for_output(rows, machine, 8 * (k + 2) * rows.shape[1], 8 * k, step)
 
 
-def rows_held(location: Location, model: Model, rows: Rows) -> int:
+def _kind(model: Model, rows: Rows) -> str:
+    """All that must be the same for new rows to belong in an existing output."""
+    samples = rows.samples
+    layout = (samples.dims, samples.shape[1:], sorted(samples.coords), score_dtype(rows.dtype).name)
+    return digest(model.id, model.missing, layout)
+
+
+def rows_held(location: Location, array: str, model: Model, rows: Rows) -> int:
     """How many of the first rows a finished output already holds for this model."""
-    state = results.state(location)
-    if not state or not state["complete"] or state["model"] != model.id or not state["record"]:
+    state = results.state(location) or {}
+    if (
+        state.get("kind") != _kind(model, rows)
+        or array not in state["members"]
+        or not results.is_whole(location)
+    ):
         return 0
-    held = tuple(record.Stretch(**stretch) for stretch in state["record"])
-    if record.Witness.of(rows) is None or not record.is_prefix(held, rows):
+    held = tuple(record.Stretch(**stretch) for stretch in state["record"] or ())
+    if not held or record.Witness.of(rows) is None or not record.is_prefix(held, rows):
         return 0
-    return record.size(held) if len(record.verified(held, rows, forget=True)) == len(held) else 0
+    if len(record.verified(held, rows, forget=True)) < len(held):
+        return 0
+    # Appending rewrites the coordinates, so changed ones need only the last row redone.
+    relabelled = record.size(held) == rows.shape[0] and state["labels"] != digest(rows.samples)
+    return record.size(held) - relabelled
 
 
 @dataclass(frozen=True)
 class Scoring:
     """A pass that has run. Its groups count as unfinished until `finish`."""
 
-    groups: list[results.Result]
+    groups: list[results.Group]
     notes: dict[str, Any]
     statistics: Statistics | None
-    division: Pass
 
     def finish(self) -> None:
         for group in self.groups:
@@ -86,7 +102,7 @@ class Scoring:
 
         They are counted from the stored errors, since `run` knows its limits only after the pass.
         """
-        arrays = [self.groups[-1].group[name] for name in ("squared_error", "t2")]
+        arrays = [self.groups[-1].group[name] for name in ERROR_ARRAYS]
         return results.count_above(arrays, (limits.squared_error, limits.t2))
 
 
@@ -108,25 +124,27 @@ def score(
         division = replace(division, cuts=cuts, tasks=min(division.tasks, len(cuts) - 1))
 
     witness = record.Witness.of(rows)
-    scope = digest(model.id, witness.record, chunk, extend) if witness else None
+    kind = _kind(model, rows)
+    scope = digest(kind, witness.record, chunk, extend and held) if witness else None
     groups = [
-        results.Result(outputs.group(name, extend), model.id, scope, extend)
+        results.Group(
+            outputs.group(name), model.id, scope, outputs.folder / name if extend else None
+        )
         for name in (scores, errors)
         if name
     ]
     scorer, components = Scorer(model), Axes((k,), ("component",), {}, True)
-    work = _Work(
-        scorer,
-        groups[0].array("scores", samples, chunk, components, score_dtype(rows.dtype))
-        if scores
-        else None,
-        tuple(
-            groups[-1].array(name, samples, chunk, None, np.float64)
-            for name in ("squared_error", "t2")
-            if errors
-        ),
-        Gatherer(scorer, rows.shape[0], rows.features.picture(PROFILE_POINTS).ravel()),
-    )
+    scores_target, error_targets = None, []
+    if scores:
+        scores_target = groups[0].array(
+            "scores", samples, chunk, components, score_dtype(rows.dtype)
+        )
+    if errors:
+        error_targets = [
+            groups[-1].array(name, samples, chunk, None, np.float64) for name in ERROR_ARRAYS
+        ]
+    gather = Gatherer(scorer, rows.shape[0], rows.features.picture(PROFILE_POINTS).ravel())
+    work = _Work(scorer, scores_target, error_targets, gather)
     checkpoints = outputs.checkpoints(scope) if scope else None
     runner = Runner(
         rows,
@@ -142,7 +160,7 @@ def score(
             f"Every row of {rows.name} is missing or has gaps, so there is nothing to report."
         )
     seen = witness and [asdict(stretch) for stretch in witness.finish(rows, runner.witnessed)]
-    return Scoring(groups, {"model": model.id, "record": seen}, statistics, division)
+    return Scoring(groups, {"kind": kind, "labels": digest(samples), "record": seen}, statistics)
 
 
 def open_scores(path: Any, model: Model, span: slice) -> Rows:

@@ -48,7 +48,9 @@ class Settings:
     def span(self) -> slice:
         """`rows` as a slice. It may be one already, a pair, or text."""
         rows = self.rows
-        if isinstance(rows, str) and (match := re.fullmatch(r"(-?[\d_]*\d)?:(-?[\d_]*\d)?", rows)):
+        if isinstance(rows, str) and (
+            match := re.fullmatch(r"(-?\d+)?:(-?\d+)?", rows.replace("_", ""))
+        ):
             rows = [int(end) if end else None for end in match.groups()]
         if isinstance(rows, list | tuple) and len(rows) == 2:
             rows = slice(*rows)

@@ -194,7 +194,7 @@ class State:
 
     def _rows(self, data: Any) -> Rows:
         sources = open_sources(data, usual=self.layout.variable)
-        rows = Rows.of(sources, self.layout.sample_axes_of(sources[0]))
+        rows = Rows.of(sources, self.layout.sample_axes_of)
         return inputs.matching(rows, self.layout, self.options, "IncrementalPCA")
 
     def apply(self, data: Any, method: Method) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from streampca.core import derived
-from streampca.core.limits import Limits, optimism
+from streampca.core.limits import Limits
 from streampca.core.options import Options
 from streampca.core.statistics import PROFILE_POINTS, Histogram, Statistics, course_step
 from streampca.sources.rows import Rows
@@ -163,7 +163,7 @@ def _drift(fit: Fit, statistics: Statistics, mean_error: float, training: bool) 
         "variance_retained": _ratio(kept, kept + mean_error),
         "training_variance_retained": model.variance_ratios.sum(),
         "error_ratio": mean_error / usual if resolved else None,
-        "expected_error_ratio": 1.0 if training else optimism(model),
+        "expected_error_ratio": 1.0 if training else model.optimism,
     }
 
 

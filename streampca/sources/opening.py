@@ -93,11 +93,20 @@ def expand(path: PathLike) -> list[PathLike]:
         matches = [location.fs.unstrip_protocol(match) for match in location.fs.glob(location.path)]
     if not matches and glob.has_magic(os.fspath(path)):
         raise InputError(f"Nothing matches {location}. Check the pattern.")
+    # A pattern that suits the data may also catch what an earlier job wrote beside it.
+    matches = [match for match in matches if not _is_output(Location.of(match))] or matches
     return [*sorted(matches, key=_natural)] or [path]
 
 
 def _natural(text: str) -> list[Any]:
     return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", text))]
+
+
+def _is_output(location: Location) -> bool:
+    if not (metadata := location / "zarr.json").exists():
+        return False
+    with metadata.open() as file:
+        return b'"model_id"' in (text := file.read()) and b'"streampca"' in text
 
 
 def _is_zarr(location: Location) -> bool:

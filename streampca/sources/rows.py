@@ -46,11 +46,15 @@ class Rows:
 
     @classmethod
     def of(cls, sources: Sequence[Source], sample_axes: Any, span: slice = slice(None)) -> Rows:
-        """Join sources whose features agree, and keep the rows in `span`."""
+        """Join sources whose features agree, and keep the rows in `span`.
+
+        `sample_axes` may be a function that gives them for each source.
+        """
         parts: list[Part] = []
         for source in sources:
+            axes = sample_axes(source) if callable(sample_axes) else sample_axes
             offset = parts[-1].offset + parts[-1].stop if parts else 0
-            parts.append(replace(Part.of(source, sample_axes), offset=offset))
+            parts.append(replace(Part.of(source, axes), offset=offset))
         whole = cls(parts)
         seen: set[str | None] = set()
         for part in whole.parts:
@@ -67,7 +71,10 @@ class Rows:
                 "is required."
             )
         if span != slice(None):
-            whole = whole.take([span.indices(whole.shape[0])[:2]])
+            start, stop, _ = span.indices(total := whole.shape[0])
+            if start >= stop:
+                raise InputError(f"`rows` selects no rows of the {total:,} that {whole.name} has.")
+            whole = whole.take([(start, stop)])
         if all(source.unwritten == "fill" for source in sources):
             return whole
         return cls([part.checked(whole.stamps(part)) for part in whole.parts], whole._stamps)

@@ -20,7 +20,7 @@ _TYPES = (*model_file.TYPES, Product, Statistics, Histogram, Worst)
 def digest(*values: Any) -> str:
     """A short name for some plain values, arrays and dataclasses."""
     arrays: dict[str, np.ndarray] = {}
-    hashed = hashlib.sha256(repr((__version__, archive.encode(values, "", arrays))).encode())
+    hashed = hashlib.sha256(repr(archive.encode(values, "", arrays)).encode())
     for array in arrays.values():
         hashed.update(np.ascontiguousarray(array).data)
     return hashed.hexdigest()[:24]
@@ -34,7 +34,7 @@ class Checkpoints:
     scope: str
 
     def _file(self, key: str) -> Location:
-        return self.folder / f"{digest(self.scope, key)}.npz"
+        return self.folder / f"{digest(__version__, self.scope, key)}.npz"
 
     def load(self, key: str) -> Any:
         if not self._file(key).exists():

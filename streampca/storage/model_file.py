@@ -186,13 +186,17 @@ def is_model(location: Location) -> bool:
     return head.startswith(b"PK") and FORMAT.encode("utf-32-le") in head
 
 
-def load(location: Location) -> Fit:
+def check_is_model(location: Location) -> None:
     if not location.exists():
         raise InputError(f"There is no model at {location}. Check the path, or fit one first.")
     if not is_model(location):
         raise InputError(
             f"{location} is not a streampca model, or is damaged. Give the file that a fit wrote."
         )
+
+
+def load(location: Location) -> Fit:
+    check_is_model(location)
     with location.open() as file:
         try:
             stored = np.load(file, allow_pickle=False)

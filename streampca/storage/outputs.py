@@ -6,9 +6,9 @@ object store cannot rename, so Zarr groups are written in place there and marked
 
 from __future__ import annotations
 
+import glob
 import hashlib
 import os
-import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -49,21 +49,13 @@ class Outputs:
         """Where to write a file."""
         return self._work / "staged" / name
 
-    def group(self, name: str, extend: bool = False) -> Location:
-        """Where to write a Zarr group. With `extend`, it starts as the finished one."""
-        if not self.folder.local:
-            if REPORT in self.names:  # It would vouch for groups that are about to change.
-                (self.folder / REPORT).remove()
-            return self.folder / name
-        staged = self.file(name)
-        if extend and not staged.exists():
-            # Links cost no space, and zarr replaces a file rather than writing into it.
-            copy = self._work / "copy"
-            copy.remove()
-            shutil.copytree((self.folder / name).url, copy.url, copy_function=_link)
-            os.makedirs(staged.parent.url, exist_ok=True)
-            os.rename(copy.url, staged.url)
-        return staged
+    def group(self, name: str) -> Location:
+        """Where to write a Zarr group."""
+        if self.folder.local:
+            return self.file(name)
+        if REPORT in self.names:  # It would vouch for groups that are about to change.
+            (self.folder / REPORT).remove()
+        return self.folder / name
 
     def commit(self) -> tuple[str, ...]:
         """Put what was written in place, in the order of `names`, and return the paths."""
@@ -97,13 +89,6 @@ class Outputs:
         self._work.remove()
 
 
-def _link(source: str, target: str) -> None:
-    try:
-        os.link(source, target)
-    except OSError:  # Not every file system has links.
-        shutil.copy2(source, target)
-
-
 @contextmanager
 def claim(
     folder: Location, names: Sequence[str], inputs: Sequence[Location | None], whole: bool = False
@@ -111,6 +96,8 @@ def claim(
     """Lock `names` in `folder`, if they are free or streampca's own. `whole` claims the folder."""
     sources = [source for source in inputs if source is not None]
     for name in names:
+        if not folder.local and glob.has_magic((folder / name).name):  # fsspec would expand them.
+            raise InputError(f"The output {folder / name} has *, ? or [ in it. Choose another.")
         target = folder if whole else folder / name
         for source in sources:
             if source.contains(folder / name) or (folder / name).contains(source):
@@ -121,6 +108,8 @@ def claim(
         raise InputError(
             f"{folder} is a file, but the output needs a folder there. Choose another."
         )
+    if not folder.local:
+        folder.check_writable()
     outputs = Outputs(folder, names)
     if whole:
         _check_folder(outputs, sources)
@@ -163,15 +152,8 @@ def _locked(folder: Location, name: str) -> Iterator[None]:
         yield
 
 
-def _entries(folder: Location) -> list[str]:
-    paths = folder.fs.ls(folder.path, detail=False) if folder.is_folder() else []
-    return [
-        name for path in paths if not (name := os.path.basename(path.rstrip("/"))).startswith(".")
-    ]
-
-
 def _check_folder(outputs: Outputs, sources: Sequence[Location]) -> None:
-    folder, entries = outputs.folder, _entries(outputs.folder)
+    folder, entries = outputs.folder, outputs.folder.entries()
     if any((folder / name).exists() for name in (".zarray", ".zgroup", "zarr.json")):
         raise InputError(f"{folder} is a Zarr store. Choose a new or empty folder for the output.")
     if set(entries) & {MODEL, *outputs.names} or outputs._work.exists():
@@ -189,9 +171,16 @@ def _check_folder(outputs: Outputs, sources: Sequence[Location]) -> None:
 
 
 def _check_ours(target: Location) -> None:
+    if target.local and os.path.islink(target.url):
+        raise InputError(f"{target} is a link, which a new output would replace. Remove it first.")
     if not target.exists():
         return
     if target.is_folder():
+        if added := results.strangers(target):
+            raise InputError(
+                f"{target} holds {listed(added, 3)}, which streampca did not write and a new "
+                "output would lose. Move that elsewhere, or choose another place."
+            )
         ours = results.state(target) is not None or not target.listing()
     elif target.base in (PAGE, REPORT):
         with target.open() as file:

@@ -16,12 +16,12 @@ import numpy as np
 
 from streampca.core.blocks import Block, is_sparse
 from streampca.errors import InputError
-from streampca.location import Location
 from streampca.sources.base import stamp
 from streampca.sources.part import Part
 from streampca.sources.rows import Rows
 
 _WRAP = 2**64
+_OPENING_ROWS = [2**i - 1 for i in range(11)]
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,8 @@ class Stretch:
     stop: int
     listing: str
     content: str | None  # Only for rows that share their stored objects with other rows.
+    # For a source's first stretch, digests of a few early rows: they know it under another name.
+    opening: tuple[str, ...] = ()
 
 
 Record = tuple[Stretch, ...]
@@ -50,13 +52,17 @@ class Witness:
     watched: tuple[tuple[int, int, int], ...]  # Start and stop among the rows; start in the source.
 
     @classmethod
-    def of(cls, rows: Rows) -> Witness | None:
+    def of(cls, rows: Rows, openings: bool = False) -> Witness | None:
         """None if some source has no lasting identity, as with an array in memory."""
         record, watched = [], []
         for part, first in zip(rows.parts, rows.starts.tolist(), strict=False):
             if part.source.identity is None or rows.stamps(part) is None:
                 return None
             for stretch in _stretches(rows, part, part.start, part.stop):
+                if openings and not stretch.start:
+                    early = [first + row for row in _OPENING_ROWS if row < part.stop]
+                    watched += [(row, row + 1, 0) for row in early]
+                    stretch = replace(stretch, opening=("",) * len(early))
                 record.append(stretch)
                 if stretch.content is not None:
                     at = first + stretch.start - part.start
@@ -80,10 +86,20 @@ class Witness:
             )
         else:
             contents = iter(map(int, digests))
-        return tuple(
-            stretch if stretch.content is None else replace(stretch, content=f"{next(contents):x}")
-            for stretch in self.record
-        )
+        record = []
+        for stretch in self.record:
+            opening = [next(contents) for _ in stretch.opening]
+            # Rows that are blank, or all alike, are in many a source.
+            telling = len(set(opening)) > 1 or (
+                len(opening) == 1 and opening[0] not in _blank(rows)
+            )
+            content = None if stretch.content is None else f"{next(contents):x}"
+            record.append(
+                replace(
+                    stretch, content=content, opening=tuple(f"{v:x}" for v in opening if telling)
+                )
+            )
+        return tuple(record)
 
 
 def verified(record: Record, rows: Rows, forget: bool = False) -> Record:
@@ -141,6 +157,7 @@ def extended(record: Record, more: Record, rows: Rows) -> Record:
     for run in _runs(record + more):
         source, start, stop = _span(run)
         whole = list(_stretches(rows, parts[source], start, stop)) if source in parts else run
+        whole[0] = replace(whole[0], opening=run[0].opening)
         for stretch in whole:
             if stretch.content == "":
                 inside = [s for s in run if stretch.start <= s.start < stretch.stop]
@@ -154,35 +171,48 @@ def combined(first: Record | None, second: Record | None) -> Record | None:
     """The record of two models merged. Rows in both are refused."""
     if first is None or second is None:
         return None
-    for source, stretches in _by_source(first + second).items():
-        for a, b in pairwise(stretches):
-            if b.start < a.stop:
-                raise InputError(
-                    f"Rows {b.start:,} to {min(a.stop, b.stop) - 1:,} of {source} are in more than "
-                    "one of the models and would count twice. Merge fits of disjoint `rows`."
-                )
+    check_not_copied(first, second)
+    theirs = _by_source(second)
+    for source, mine in _by_source(first).items():
+        others = theirs.get(source, [])
+        if (
+            others
+            and mine[0].opening
+            and others[0].opening
+            and not {*mine[0].opening} & {*others[0].opening}
+        ):
+            continue  # One path that was given other data in between.
+        if shared := [(a, b) for a in mine for b in others if overlap(a, b)]:
+            a, b = shared[0]
+            raise InputError(
+                f"Rows {max(a.start, b.start):,} to {min(a.stop, b.stop) - 1:,} of {source} are in "
+                "more than one of the models and would count twice. Merge fits of disjoint `rows`."
+            )
     return first + second
 
 
-def check_not_moved(record: Record, rows: Rows) -> None:
-    """Refuse a new source that is an old one under another name, since a move keeps the listing."""
-    known = _by_source(record)
-    gone = {s[0].listing: s[0] for s in known.values()}
-    for part in rows.parts:
-        if part.source.identity in known:
-            continue
-        for start, stop in {
-            (s.start, s.stop) for s in gone.values() if s.stop <= math.prod(part.shape(0))
-        }:
-            old = gone.get(_listing(rows, part, start, stop))
-            if (
-                old
-                and not Location.of(old.source.removesuffix(f"/{part.source.variable}")).exists()
-            ):
+def overlap(a: Stretch, b: Stretch) -> bool:
+    return a.source == b.source and max(a.start, b.start) < min(a.stop, b.stop)
+
+
+def check_not_copied(record: Record, more: Record) -> None:
+    """Refuse a source that begins as one already held does, having been moved or copied."""
+    held: dict[str, list[Stretch]] = {}
+    for stretch in record:
+        if stretch.opening:
+            held.setdefault(stretch.opening[0], []).append(stretch)
+    for new in more:
+        for old in held.get(new.opening[0], ()) if new.opening else ():
+            if new.source != old.source and all(map(str.__eq__, new.opening, old.opening)):
                 raise InputError(
-                    f"{part.source.name} seems to be {old.source}, moved, and its rows would count "
-                    "twice. Move it back or fit the data again; if it is new, touch its files."
+                    f"{new.source} begins with the same rows as {old.source}, so it seems to be "
+                    "that data moved or copied, and would count twice. Use the old path, fit "
+                    "again, or leave out the rows that they share with `rows`."
                 )
+
+
+def _blank(rows: Rows) -> tuple[int, int]:
+    return 0, _digest(np.full((1, rows.shape[1]), np.nan), 0, 0)
 
 
 def _by_source(record: Record) -> dict[str, list[Stretch]]:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 import math
+import os
+import shutil
 import uuid
 import warnings
 from collections.abc import Sequence
@@ -48,37 +50,47 @@ def state(location: Location) -> dict[str, Any] | None:
         return None
 
 
-class Result:
+def strangers(location: Location) -> list[str]:
+    """What someone else has added to a finished group."""
+    ours = (state(location) or {}).get("members")
+    return [name for name in location.entries() if name not in ours] if ours else []
+
+
+def is_whole(location: Location) -> bool:
+    """Whether a group is finished, and no file of it has been lost since."""
+    notes = state(location) or {}
+    return bool(notes.get("complete")) and notes["files"] <= len(location.listing())
+
+
+class Group:
     """A group being written. It counts as unfinished until `finish`."""
 
     def __init__(
-        self, location: Location, model_id: str, scope: str | None, extend: bool = False
+        self, location: Location, model_id: str, scope: str | None, base: Location | None = None
     ) -> None:
-        """Resume an unfinished group of the same `scope`, `extend` a finished one, or start one."""
+        """Resume an unfinished group of the same `scope`, or start as `base` or from nothing."""
         earlier = state(location) or {}
         resumed = scope is not None and earlier.get("scope") == scope
         # Checkpoints name this attempt, so that they never vouch for chunks that were deleted.
         self.attempt: str = earlier["attempt"] if resumed else uuid.uuid4().hex
         self.location, self.model_id = location, model_id
-        if not (resumed or extend):
+        if not resumed and base != location:
             self._note({"complete": False})
-            for name in location.fs.ls(location.path, detail=False):
-                if not name.endswith("/zarr.json"):
-                    location.fs.rm(name, recursive=True)
+            for name in set(location.entries()) - {"zarr.json"}:
+                (location / name).remove()
+            if base is not None:
+                # Links cost no space, and zarr replaces a file rather than writing into it.
+                for name in set(base.entries()) - {"zarr.json"}:
+                    shutil.copytree((base / name).url, (location / name).url, copy_function=_link)
         self._note({"complete": False, "scope": scope, "attempt": self.attempt})
         self.group = zarr.open_group(location.url, mode="r+", use_consolidated=False)
 
     def _note(self, notes: dict[str, Any]) -> None:
-        attributes = {
-            "model_id": self.model_id,
-            STATE: json.dumps({"version": FORMAT_VERSION} | notes),
-        }
+        text = json.dumps({"version": FORMAT_VERSION} | notes)
+        attributes = {"model_id": self.model_id, STATE: text}
+        metadata = {"zarr_format": 3, "node_type": "group", "attributes": attributes}
         with replacing(self.location / "zarr.json") as file:
-            file.write(
-                json.dumps(
-                    {"zarr_format": 3, "node_type": "group", "attributes": attributes}
-                ).encode()
-            )
+            file.write(json.dumps(metadata).encode())
 
     def array(
         self,
@@ -125,12 +137,18 @@ class Result:
         return Target(stored.with_config({"write_empty_chunks": True}), samples.shape, order)
 
     def finish(self, notes: dict[str, Any]) -> None:
-        self._note({"complete": True} | notes)
-        with warnings.catch_warnings():
-            warnings.simplefilter(
-                "ignore"
-            )  # xarray looks for it; zarr warns that it is an extension.
+        content = {"members": self.location.entries(), "files": len(self.location.listing())}
+        self._note({"complete": True} | content | notes)
+        # xarray looks for consolidated metadata, while zarr warns that it is an extension.
+        with warnings.catch_warnings(action="ignore"):
             zarr.consolidate_metadata(self.location.url, zarr_format=3)
+
+
+def _link(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # Not every file system has links.
+        shutil.copy2(source, target)
 
 
 def chunks_of(location: Location, name: str) -> tuple[int, ...]:
