@@ -16,6 +16,7 @@ from streampca.core import derived
 from streampca.core.options import Options
 from streampca.core.scoring import Scorer
 from streampca.errors import InputError
+from streampca.jobs import transforming
 from streampca.jobs.state import State
 from streampca.location import Location, PathLike
 from streampca.storage import model_file
@@ -23,6 +24,10 @@ from streampca.storage.model_file import Fit
 
 _NAMES = tuple(entry.name for entry in fields(Options))
 _parameters = attrgetter(*_NAMES)
+
+
+class _NoResultYet(InputError, AttributeError):
+    """So that `hasattr` and notebooks can look at a stream that has too few rows so far."""
 
 
 class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
@@ -119,7 +124,7 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         """Add a batch of any size. If it is refused, the estimator is as it was."""
         state = self.__dict__.get("_state")
         if state is None:
-            return self._adopt(State.streamed([X], sample_weight, self._options()))
+            return self._adopt(State.streamed(X, sample_weight, self._options()))
         if all(map(is_, self._given, _parameters(self))):
             state.add(X, sample_weight)
             return self
@@ -157,30 +162,30 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
 
     def transform(self, X: Any) -> Any:
         """The scores: the sample axes, then one axis of components."""
-        return self._fitted_state.apply(X, Scorer.project)
+        return transforming.apply(self._fitted_state, X, Scorer.project)
 
     def inverse_transform(self, X: Any) -> Any:
         """The data that scores stand for, in the shape and units of the input."""
-        return self._fitted_state.reconstruct(X)
+        return transforming.reconstruct(self._fitted_state, X)
 
     def reconstruction_error(self, X: Any) -> Any:
         """Each row's squared distance from its reconstruction, in the space that was fitted."""
-        return self._fitted_state.apply(X, Scorer.errors)
+        return transforming.apply(self._fitted_state, X, Scorer.errors)
 
     def hotelling_t2(self, X: Any) -> Any:
         """Each row's squared distance from the mean within the components, in deviations."""
-        return self._fitted_state.apply(X, Scorer.t2)
+        return transforming.apply(self._fitted_state, X, Scorer.t2)
 
     def score_samples(self, X: Any) -> Any:
         """Each row's log-likelihood under probabilistic PCA."""
-        return self._fitted_state.apply(
-            X, partial(Scorer.log_likelihood, noise=self.noise_variance_)
+        return transforming.apply(
+            self._fitted_state, X, partial(Scorer.log_likelihood, noise=self.noise_variance_)
         )
 
     def score(self, X: Any, y: Any = None) -> float:
         """The mean log-likelihood of the rows that are not missing."""
-        values = self.score_samples(X)
-        return float(np.nanmean(values.data if hasattr(values, "dims") else values))
+        likelihood = partial(Scorer.log_likelihood, noise=self.noise_variance_)
+        return transforming.mean(self._fitted_state, X, likelihood)
 
     def get_covariance(self) -> np.ndarray:
         """The covariance under probabilistic PCA, in the space that was fitted."""
@@ -192,7 +197,7 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
 
     def components_on_grid(self) -> Any:
         """The components as an xarray DataArray with the features' coordinates; NaN if masked."""
-        return self._fitted_state.components_on_grid()
+        return transforming.components_on_grid(self._fitted_state)
 
     # Results. After partial_fit they are computed when first asked for.
 
@@ -298,7 +303,10 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
 
     @property
     def _fit(self) -> Fit:
-        return self._fitted_state.fit
+        try:
+            return self._fitted_state.fit
+        except InputError as error:
+            raise _NoResultYet(str(error)) from None
 
     def _per_feature(self, values: Any, rest: float) -> np.ndarray:
         state = self._fitted_state

@@ -103,6 +103,7 @@ def test_k_is_checked_when_results_are_asked_for():
     pca = IncrementalPCA(5).partial_fit(sample(3, 8))
     with pytest.raises(InputError, match="n_components=5.*n_samples=3"):
         _ = pca.components_
+    assert not hasattr(pca, "components_") and pca._repr_html_()
     assert pca.partial_fit(sample(3, 8, seed=1)).components_.shape == (5, 8)
     with pytest.raises(NotFittedError):
         IncrementalPCA().transform(sample(3, 8))

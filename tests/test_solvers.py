@@ -244,3 +244,13 @@ def test_what_a_solver_cannot_do_is_refused_with_the_way_out():
         IncrementalPCA(2, solver="krylov").partial_fit(x)
     with pytest.raises(InputError, match="a count or a share"):
         IncrementalPCA(solver="krylov").fit(x)
+
+
+@pytest.mark.parametrize("side", [0, 1])
+def test_weights_on_wide_data_add_no_pile_of_null_components(route, side):
+    x = sample(10, 20_000)
+    route(side)
+    for k, expected in ((None, 10), (12, 12)):
+        pca = IncrementalPCA(k).fit(x, sample_weight=50)
+        assert pca.n_components_ == expected
+        assert_agrees(pca.with_components(9), batch_pca(x, weights=np.full(10, 50)))

@@ -323,3 +323,66 @@ def test_rows_without_a_stored_chunk(cli):
     assert_agrees(
         IncrementalPCA().fit(streampca.open_source("x.zarr", unwritten="skip")), batch_pca(x)
     )
+
+
+def test_filling_and_forgetting_agree_on_every_route(route):
+    x = sample(40, 400) + np.arange(40)[:, None]
+    x[np.random.default_rng(0).random(x.shape) < 0.05] = np.nan
+    weights = 0.5 ** (np.arange(40)[::-1] / 10)
+    means = weights @ np.nan_to_num(x) / (weights @ ~np.isnan(x))
+    reference = batch_pca(np.where(np.isnan(x), means, x), weights=weights)
+    for side in (0, 1):
+        route(side)
+        assert_agrees(IncrementalPCA(2, missing="mean", half_life=10).fit(x), reference)
+
+
+def test_labelled_weights_go_by_their_labels(sea):
+    weights = sea.lat + 40
+    expected = IncrementalPCA(2, feature_weights=weights.values[:, None]).fit(sea).components_
+    np.testing.assert_array_equal(
+        IncrementalPCA(2, feature_weights=weights[::-1]).fit(sea).components_, expected
+    )
+    with pytest.raises(InputError, match="Put it on that grid"):
+        IncrementalPCA(2, feature_weights=weights[1:]).fit(sea)
+    with pytest.raises(InputError, match=r"shape \(5, 4\)"):
+        IncrementalPCA(sample_axes=(0, 1)).fit(np.ones((4, 5, 3)), sample_weight=np.ones((5, 4)))
+    frame = pd.DataFrame(sample(30, 2), columns=["a", "b"])
+    pca = IncrementalPCA(feature_weights=pd.Series({"b": 5, "a": 1})).fit(frame)
+    assert_agrees(pca, batch_pca(frame, feature_weights=[1, 5]))
+
+
+def test_numbered_columns_are_not_taken_by_position_either():
+    frame = pd.DataFrame(sample(30, 3))
+    with pytest.raises(InputError, match="same order"):
+        IncrementalPCA().fit(frame).transform(frame[[2, 1, 0]])
+
+
+def test_sparse_rows_of_low_rank_leave_null_components():
+    x = counts(5, 900, 0.02).astype(np.float64)[np.arange(2000) % 5]
+    assert_agrees(IncrementalPCA(8, solver="krylov").fit(x), batch_pca(x))
+
+
+def test_open_files_loaders_and_lists_of_masked_rows(tmp_path):
+    x = counts(80, 30)
+    anndata.AnnData(x, obsm={"e": x.toarray()}).write_h5ad(path := tmp_path / "cells.h5ad")
+    masked = np.ma.masked_equal(np.pad(x.toarray(), ((0, 1), (0, 0)), constant_values=-9), -9)
+    with h5py.File(path) as file:
+        for data in (
+            anndata.read_h5ad(path, backed="r"),
+            streampca.open_source(anndata.read_h5ad(path), "obsm/e"),
+            file,
+            {1: x[:50], 2: x[50:]}.values(),
+            list(masked),
+        ):
+            assert_agrees(IncrementalPCA(3).fit(data), batch_pca(x), "f4")
+
+
+@pytest.mark.parametrize("kind", ["masked", "sparse"])
+def test_small_masked_or_sparse_batches_are_gathered_before_a_product(kind):
+    x, pca = counts(60, 30).toarray(), IncrementalPCA(3)
+    for row in np.split(x, 60):
+        pca.partial_fit(
+            sparse.csr_array(row) if kind == "sparse" else np.c_[row, np.float32([np.nan])]
+        )
+    assert pca._state.stream.held_rows >= 59
+    assert_agrees(pca, batch_pca(x), "f4", slice(30))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,16 @@ def is_sparse(block: Block) -> bool:
 
 def dense(block: Block) -> np.ndarray:
     return block.toarray() if is_sparse(block) else block
+
+
+def joined(blocks: Sequence[Block], axis: int) -> Block:
+    if len(blocks) == 1:
+        return blocks[0]
+    if not all(map(is_sparse, blocks)):
+        return np.concatenate([dense(block) for block in blocks], axis)
+    from scipy import sparse
+
+    return (sparse.hstack if axis else sparse.vstack)(blocks, format="csr")
 
 
 def is_coarse(dtype: np.dtype) -> bool:

@@ -64,14 +64,16 @@ def iterate(
             block, scaling = image * actual, actual  # The pass still served as a power step.
             held = 0
             continue
+        if not scaling.any():
+            return replace(summary, form=Spectrum(np.zeros(0), np.zeros((0, width)), np.zeros(0)))
         # The first full pass fixes the scaling, so that every product is of one matrix.
         store[0, held : held + len(block)] = block
         np.multiply(image, scaling, out=store[1, held : held + len(block)])
         basis, images = store[:, : (held := held + len(block))]
 
         squares, mix, noise = _ritz_pairs(basis, images, precision, options.count or size)
-        k = component_count(squares[:size], summary, options)
         room = int((scaling > 0).sum())
+        k = min(component_count(squares[:size], summary, options), room)
         size = min(max(size, block_size(min(k, 2 * size))), room)
         if 2 * size > capacity < room:
             raise Outgrown(

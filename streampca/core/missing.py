@@ -118,9 +118,8 @@ class Census:
     high: np.ndarray
 
     @classmethod
-    def of(cls, block: Block, weights: np.ndarray | None) -> Census:
+    def of(cls, block: Block, weights: np.ndarray) -> Census:
         height, width = block.shape
-        weights = np.ones(height) if weights is None else weights
         census = cls(*np.zeros((2, width)), *np.full((2, width), np.nan))
         for start in range(0, height, step := tile_rows(width)):
             w = weights[start : start + step]

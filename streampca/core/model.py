@@ -31,6 +31,11 @@ class Model:
     whiten: bool
     missing: str
 
+    def __post_init__(self) -> None:
+        # Scorers keep copies in other layouts, which an edit in place would leave behind.
+        for array in (self.components, self.variances, self.variance_errors, self.mean):
+            array.flags.writeable = False
+
     @cached_property
     def mask(self) -> np.ndarray:
         """True for the features in use."""

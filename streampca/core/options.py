@@ -65,9 +65,9 @@ class Options:
         tol, floor = (1e-5, 1e-7) if coarse else (1e-8, 1e-13)
         return self.tol or tol, floor
 
-    def decay(self, rows: int) -> np.ndarray:
-        """What `half_life` leaves of each row's weight by the last of `rows`."""
-        return 0.5 ** (np.arange(rows - 1, -1, -1) / (self.half_life or np.inf))
+    def decay(self, rows: int, later: int = 0) -> np.ndarray:
+        """What `half_life` leaves of each of some rows' weight, with `later` rows after them."""
+        return 0.5 ** (np.arange(later + rows - 1, later - 1, -1) / (self.half_life or np.inf))
 
     def bind(self, shape: tuple[int, ...], names: Sequence[str] | None) -> Options:
         """Resolve `columns` to sorted indices and `feature_weights` to one value a feature."""

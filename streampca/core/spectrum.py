@@ -22,8 +22,13 @@ def decompose(summary: Summary, options: Options) -> Spectrum:
     """The components that `options` asks for, over the summary's columns."""
     check_solvable(summary, options)
     form, energy = summary.form, summary.energy(options)
+    # Constant columns are exact null directions. Leaving them out keeps them exact.
+    live = energy > 0
     if isinstance(form, Spectrum):
         k = component_count(form.squares, summary, options)
+        if k > len(form.vectors) >= min(summary.used, live.sum()):  # The rest are null.
+            found = Spectrum(form.squares, form.vectors[:, live], form.errors)
+            return _with_null_directions(found, live, summary, options)
         if k > len(form.vectors):
             raise InputError(
                 f"This model kept only its {len(form.vectors)} leading components, fewer than "
@@ -31,8 +36,6 @@ def decompose(summary: Summary, options: Options) -> Spectrum:
             )
         return Spectrum(form.squares, form.vectors[:k], form.errors[:k])
 
-    # Constant columns are exact null directions. Leaving them out keeps them exact.
-    live = energy > 0
     scaling = summary.scaling(options)
     mean_row = None if options.center else (np.sqrt(summary.weight) * summary.mean * scaling)[live]
 
@@ -91,7 +94,9 @@ def component_count(squares: np.ndarray, summary: Summary, options: Options) -> 
         )
     if options.n_components == "mle":
         return _minka(squares, summary)
-    return options.count or summary.rank
+    # Repeating rows adds only null components, which are not worth more than a little memory.
+    cheap = summary.rank * len(summary.seen) <= 2**20
+    return options.count or (summary.rank if cheap else min(summary.rank, summary.used))
 
 
 def allowed_errors(squares: np.ndarray, summary: Summary, options: Options) -> np.ndarray:

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from streampca.core import missing
-from streampca.core.blocks import Block, is_sparse
+from streampca.core.blocks import Block, is_sparse, joined
 from streampca.core.forms import Factor, Scatter
 from streampca.core.options import Options
 from streampca.core.summarize import Recipe, summarize
@@ -22,7 +21,7 @@ class Stream:
     folded: Summary
     rank: int | None = None  # Truncate to this many directions; None keeps the result exact.
     planned: bool = False  # Whether `rank` has been settled.
-    held: list[tuple[np.ndarray, np.ndarray | None]] = field(default_factory=list)
+    held: list[tuple[Block, np.ndarray | None]] = field(default_factory=list)
     held_rows: int = 0
     _whole: Summary | None = None
 
@@ -34,20 +33,23 @@ class Stream:
         """Take in a batch. If it is refused, nothing has changed."""
         height, width = block.shape
         worthwhile = 2 * self.rank if self.rank else min(max(512, 6 * width), 2**22 // width)
-        # Only what cannot fail later may wait: dense, finite rows beside a summary without masks.
-        if (
-            self.held_rows + height < worthwhile
-            and not is_sparse(block)
-            and (self.folded.seen.all() or not self.folded.seen.any())
-            and not missing.has_gaps(block)
-            and (block.dtype.itemsize < 8 or not height or np.abs(block).max() < 1e150)
-        ):
+        if self.held_rows + height < worthwhile and self._cannot_fail(block):
             if height:
                 self.held.append((block.copy(), None if weights is None else weights.copy()))
                 self.held_rows, self._whole = self.held_rows + height, None
             return
         self.folded = self._with([*self.held, (block, weights)])
         self.held, self.held_rows, self._whole = [], 0, None
+
+    def _cannot_fail(self, block: Block) -> bool:
+        """Whether a batch may wait: its gaps, if any, are exactly the features masked so far."""
+        values = self.options.select(block)
+        seen = self.folded.seen
+        if np.count_nonzero(seen) in (0, len(seen)):
+            return _moderate(values.data if is_sparse(values) else values)
+        if is_sparse(values):
+            return False
+        return bool(np.isnan(values[:, ~seen]).all()) and _moderate(values[:, seen])
 
     def summary(self) -> Summary:
         """All rows so far. Asking does not change how later rows are folded."""
@@ -60,7 +62,7 @@ class Stream:
 
     def _with(self, batches: list[tuple[Block, np.ndarray | None]]) -> Summary:
         summary = self.folded
-        if len(batches) > 1 and (is_sparse(batches[-1][0]) or len(batches[-1][0]) > self.held_rows):
+        if len(batches) > 1 and batches[-1][0].shape[0] > self.held_rows:
             summary, batches = self._absorb(summary, *_stacked(batches[:-1])), batches[-1:]
         return self._absorb(summary, *_stacked(batches)) if batches else summary
 
@@ -81,13 +83,18 @@ class Stream:
         return plus(summary.as_factor(), Recipe("svd", rank=self.rank))
 
 
+def _moderate(values: np.ndarray) -> bool:
+    """Whether all values are finite, with squares that add up without overflow."""
+    return values.dtype.kind != "f" or not values.size or float(np.abs(values).max()) < 1e150
+
+
 def _stacked(batches: list[tuple[Block, np.ndarray | None]]) -> tuple[Block, np.ndarray | None]:
     if len(batches) == 1:
         return batches[0]
-    block = np.concatenate([rows for rows, _ in batches])
+    block = joined([rows for rows, _ in batches], 0)
     if all(weights is None for _, weights in batches):
         return block, None
-    return block, np.concatenate([np.ones(len(x)) if w is None else w for x, w in batches])
+    return block, np.concatenate([np.ones(x.shape[0]) if w is None else w for x, w in batches])
 
 
 def _well_conditioned(summary: Summary, options: Options) -> bool:

@@ -215,7 +215,9 @@ def _probed(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The probe times the tile's scatter. Centring the narrow middle factor centres the whole."""
     scores = tile @ probe.T.astype(tile.dtype, copy=False)
-    scores -= np.outer(roots, roots @ scores / (weight or 1))
+    # A sparse tile is not shifted, so what rounding leaves of its mean must be taken out too.
+    for _ in range(2 if is_sparse(tile) else 1):
+        scores -= np.outer(roots, roots @ scores / (weight or 1))
     if is_sparse(tile):
         squares = np.bincount(tile.indices, tile.data**2, tile.shape[1])
     else:

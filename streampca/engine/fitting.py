@@ -16,7 +16,7 @@ from streampca.core.blocks import Block, is_coarse
 from streampca.core.forms import Spectrum
 from streampca.core.missing import Census
 from streampca.core.options import Options
-from streampca.core.spectrum import decompose, too_many, within_tolerance
+from streampca.core.spectrum import decompose, within_tolerance
 from streampca.core.summarize import ROUNDING, Recipe, summarize
 from streampca.core.summary import Summary, merge
 from streampca.engine.graph import Runner
@@ -52,7 +52,7 @@ def fit(
             # A solver that failed the check would fail it on the transposed data too.
             plans = [other for other in plans if other.solver != plan.solver]
             if options.missing == "mean" and means is None and not plan.division.side:
-                work = partial(_census, weights, options)
+                work = partial(_census, weights, options, runner.rows.shape[0])
                 means = runner.fold(
                     plan.division, work, Census.merge, label="means", keep=plan.keep
                 ).means()
@@ -74,8 +74,10 @@ def fit(
             runner.kept.clear()
 
 
-def _census(weights: np.ndarray | None, options: Options, block: Block, start: int) -> Census:
-    return Census.of(options.select(block), _span(weights, start, block))
+def _census(weights: Any, options: Options, total: int, block: Block, start: int) -> Census:
+    height, counts = block.shape[0], _span(weights, start, block)
+    decay = options.decay(height, later=total - start - height)
+    return Census.of(options.select(block), decay if counts is None else counts * decay)
 
 
 def _span(weights: np.ndarray | None, start: int, block: Block) -> np.ndarray | None:
@@ -204,9 +206,8 @@ class _Solver:
 def _fit_transposed(runner: Runner, plan: Plan, options: Options, weights: Any) -> Fitted:
     rows = runner.rows
     counts = np.ones(rows.shape[0]) if weights is None else weights
-    inner = Options(
-        options.n_components, center=False, tol=options.tol, random_state=options.random_state
-    )
+    wanted = min(options.count, *rows.shape) if options.count else options.n_components
+    inner = Options(wanted, center=False, tol=options.tol, random_state=options.random_state)
     while True:
         fitted = _Solver(runner, plan, _Blocks(options, counts, inner=inner), inner).solve()
         work = partial(_load, counts, options, fitted.spectrum.vectors)
@@ -218,8 +219,6 @@ def _fit_transposed(runner: Runner, plan: Plan, options: Options, weights: Any) 
             break
         counts = counts * ~dropped
     summary = transposed.assemble(columns, fitted.spectrum, counts, rows.dtype, options)
-    if (options.count or 0) > summary.rank:
-        raise too_many(options.count or 0, summary.used, int(summary.seen.sum()))
     return replace(fitted, summary=summary, spectrum=decompose(summary, options))
 
 

@@ -52,6 +52,19 @@ def map_rows(
     )
 
 
+def mean_of_rows(rows: Rows, function: RowFunction, machine: Machine, model_bytes: int) -> float:
+    """The mean of `function`'s values that are not NaN, within the budget."""
+    division, _ = divide_for_output(rows, machine, model_bytes, 8)
+    with rows.placing_errors():
+        total, count = Runner(rows, machine).fold(division, partial(_sum, function), np.add)
+    return float(total / count) if count else np.nan
+
+
+def _sum(function: RowFunction, block: Block, start: int) -> np.ndarray:
+    values = function(block, start)
+    return np.array([np.nansum(values), np.count_nonzero(~np.isnan(values))])
+
+
 def map_dask(array: Any, function: RowFunction, empty: np.ndarray) -> Any:
     """The same for a 2-D Dask array, whose number of rows may be unknown."""
     array = array if array.numblocks[1] == 1 else array.rechunk({1: -1})

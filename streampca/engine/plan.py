@@ -10,7 +10,6 @@ from streampca.core.blocks import is_coarse, tile_rows
 from streampca.core.forms import Factor, Scatter
 from streampca.core.krylov import block_size
 from streampca.core.options import Options
-from streampca.core.spectrum import too_many
 from streampca.core.summarize import Recipe
 from streampca.core.summary import Summary
 from streampca.core.transposed import piece_columns
@@ -52,8 +51,6 @@ def plan_fit(rows: Rows, options: Options, machine: Machine, prior: Summary | No
     n, d = rows.shape[0], rows.shape[1] if options.columns is None else len(options.columns)
     if not n:
         raise InputError(f"{rows.name} has no rows (n_samples=0), so there is nothing to fit.")
-    if prior is None and (options.count or 0) > min(n, d):
-        raise too_many(options.count or 0, n, d)
     leading = options.count is not None or options.share is not None
     if options.solver == "krylov" and not leading:
         raise InputError("`solver='krylov'` needs `n_components` as a count or a share.")

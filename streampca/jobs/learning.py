@@ -11,6 +11,7 @@ import numpy as np
 
 from streampca.core.forms import Spectrum
 from streampca.core.options import SHAPING, Options
+from streampca.core.spectrum import too_many
 from streampca.engine import fitting
 from streampca.engine.graph import Runner
 from streampca.engine.machine import Machine
@@ -36,8 +37,14 @@ class Lesson:
     options: Options
     prior: Fit | None = None
     start: Fit | None = None
+    weights: np.ndarray | None = None
 
     def plans(self, machine: Machine) -> list[Plan]:
+        (height, width), columns, count = self.rows.shape, self.options.columns, self.options.count
+        width = width if columns is None else len(columns)
+        repeats = 0 if self.weights is None else self.weights.sum()
+        if self.prior is None and height and count and count > min(max(height, repeats), width):
+            raise too_many(count, height, width)
         return plan_fit(
             self.rows, self.options, machine, self.prior.summary if self.prior else None
         )
@@ -46,7 +53,6 @@ class Lesson:
         self,
         machine: Machine,
         checkpoints: Callable[[str], Checkpoints] | None = None,
-        weights: np.ndarray | None = None,
     ) -> Fit:
         rows, options, prior = self.rows, self.options, self.prior
         plans, witness = self.plans(machine), record.Witness.of(rows, openings=True)
@@ -59,7 +65,7 @@ class Lesson:
             )
         start = None if self.start is None else options.select(self.start.model.components)
         fitted = fitting.fit(
-            runner, plans, options, weights, prior.summary if prior else None, start
+            runner, plans, options, self.weights, prior.summary if prior else None, start
         )
         seen = witness.finish(rows, runner.witnessed) if witness else None
         before = prior or self.start

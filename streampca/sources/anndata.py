@@ -125,8 +125,12 @@ def from_object(adata: Any, variable: str | None) -> Source:
     """An AnnData object in memory."""
     from streampca.sources.arrays import from_array
 
-    key = (variable or "X").removeprefix("layers/")
-    choose("The AnnData", ["X", *adata.layers], key, key == "X" or key in adata.layers)
+    matrices = {"X": adata.X} | {f"layers/{key}": layer for key, layer in adata.layers.items()}
+    matrices |= {f"obsm/{key}": matrix for key, matrix in adata.obsm.items()}
+    key = f"layers/{variable}" if f"layers/{variable}" in matrices else variable or "X"
+    matrix = matrices[choose("The AnnData", list(matrices), key, key in matrices)]
+    if key.startswith("obsm/"):
+        return from_array(matrix)
     names = (adata.obs_names, adata.var_names)
     coords = {dim: Coordinate.of([dim], index) for dim, index in zip(DIMS, names, strict=True)}
-    return from_array(adata.X if key == "X" else adata.layers[key], dims=DIMS, coords=coords)
+    return from_array(matrix, dims=DIMS, coords=coords)

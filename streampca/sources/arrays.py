@@ -80,6 +80,8 @@ def from_array(array: Any, name: str = "X", **labels: Any) -> ArraySource:
 
 def _numbers(array: Any, name: str) -> np.ndarray:
     try:
+        if isinstance(array, list | tuple) and any(map(np.ma.isMaskedArray, array)):
+            array = np.ma.stack(array)
         array = array if isinstance(array, np.ndarray) else np.asarray(array)
         return array.astype(np.float64) if array.dtype.kind == "O" else array
     except ValueError as error:

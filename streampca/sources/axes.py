@@ -148,7 +148,8 @@ class Axes:
             if "U" not in (a.dtype.kind, b.dtype.kind) and not np.allclose(a, b, 1e-6, 0, True):
                 raise InputError(
                     f"The {dim} of {name} runs {b[0]} to {b[-1]} and differs from the one that "
-                    f"{expecting} is expecting, {a[0]} to {a[-1]}. Put the data on that grid."
+                    f"{expecting} is expecting, {a[0]} to {a[-1]}. "
+                    "Give it the same labels, in the same order."
                 )
 
     def __str__(self) -> str:
@@ -240,18 +241,27 @@ def latitude_weights(features: Axes, name: str) -> np.ndarray:
             if np.abs(degrees).max() > 90.001:
                 raise InputError(f"The {key} of {name} reaches {np.abs(degrees).max():g}, past 90.")
             weights = np.sqrt(np.maximum(np.cos(np.radians(degrees.astype(np.float64))), 0))
-            return on_grid(weights, labels.dims, features)
+            return _spread(weights, labels.dims, features)
     raise InputError(
         f"{name} has no latitude among the coordinates of its features {features}. "
         "Give the weights themselves as `feature_weights`."
     )
 
 
-def on_grid(values: np.ndarray, dims: Sequence[str], axes: Axes) -> np.ndarray:
-    """Values along some named axes, shaped to broadcast over all."""
-    if not set(dims) <= set(axes.dims):
+def on_grid(weights: Any, axes: Axes, name: str) -> np.ndarray:
+    """A DataArray's values, aligned by their coordinates and shaped to broadcast over `axes`."""
+    try:
+        shared = [dim for dim in weights.dims if dim in weights.coords and dim in axes.coords]
+        aligned = weights.sel({dim: axes.coords[dim].to_xarray().values for dim in shared})
+        np.broadcast_to(values := _spread(aligned.values, aligned.dims, axes), axes.shape)
+    except (KeyError, ValueError):
         raise InputError(
-            f"`feature_weights` runs along {tuple(dims)}, but the features are {axes}."
-        )
+            f"`{name}` has the axes {dict(weights.sizes)}, whose names or coordinates are not "
+            f"those of the data's {axes}. Put it on that grid."
+        ) from None
+    return values
+
+
+def _spread(values: np.ndarray, dims: Sequence[str], axes: Axes) -> np.ndarray:
     values = values.transpose([dims.index(dim) for dim in axes.dims if dim in dims])
     return np.expand_dims(values, [i for i, dim in enumerate(axes.dims) if dim not in dims])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import glob
 import os
 import re
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -72,6 +73,27 @@ def open_sources(
         with suppress(NoSuchVariable):
             return [open_source(item, usual, unwritten) for item in items]
     return [open_source(item, variable, unwritten) for item in items]
+
+
+def as_chunks(data: Any) -> Iterator[Any] | None:
+    """The chunks of an iterator or a loader, at least one; None for other data."""
+    container = ("shape", "__array__", "keys", "columns")
+    if (
+        not isinstance(data, Iterable)
+        or isinstance(data, str | bytes | list | tuple)
+        or any(hasattr(type(data), name) for name in container)
+    ):
+        return None
+
+    def chunks() -> Iterator[Any]:
+        empty = True
+        for chunk in data:
+            empty = False
+            yield chunk
+        if empty:
+            raise InputError("The iterator gave no chunks. If it was read before, make a new one.")
+
+    return chunks()
 
 
 def is_path(value: Any) -> bool:
@@ -162,6 +184,11 @@ def _adapt(data: Any, variable: str | None) -> Source:
         from streampca.sources.labelled import from_xarray
 
         return from_xarray(data, variable)
+    if library == "h5py" and hasattr(data, "keys"):
+        key = "/".join(filter(None, [data.name.strip("/"), variable])) or None
+        return _open(Location.of(data.file.filename), key)
+    if library == "anndata" and getattr(data, "isbacked", False) and not data.is_view:
+        return _open(Location.of(data.filename), variable)
     if library == "anndata" and hasattr(data, "obs_names"):
         from streampca.sources.anndata import from_object
 

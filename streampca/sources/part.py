@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from streampca.core.blocks import Block, dense, is_sparse
+from streampca.core.blocks import Block, is_sparse, joined
 from streampca.errors import InputError
 from streampca.sources.arrays import as_block
 from streampca.sources.axes import Axes, boxes, sliced
@@ -146,18 +145,8 @@ class Part:
             f"{self.source.name} has no chunk stored for rows {spans} ({wanted.sum():,} of "
             f"{absent.size:,} chunks of rows are absent). If files were lost, restore them. "
             "Otherwise `unwritten='skip'` leaves such rows out, and `unwritten='fill'` reads them "
-            "as the fill value."
+            "as the fill value; the estimator takes it through streampca.open_source."
         )
-
-
-def joined(blocks: Sequence[Block], axis: int) -> Block:
-    if len(blocks) == 1:
-        return blocks[0]
-    if not all(map(is_sparse, blocks)):
-        return np.concatenate([dense(block) for block in blocks], axis)
-    from scipy import sparse
-
-    return as_block((sparse.hstack if axis else sparse.vstack)(blocks, format="csr"))
 
 
 def _resolve(source: Source, sample_axes: Any) -> tuple[int, ...]:

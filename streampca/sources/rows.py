@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from streampca.core.blocks import Block
+from streampca.core.blocks import Block, joined
 from streampca.core.missing import BadValue
 from streampca.core.options import Options, listed
 from streampca.errors import InputError
 from streampca.sources.axes import Axes, concatenated, latitude_weights, on_grid
 from streampca.sources.base import Source, distinct
-from streampca.sources.part import Part, joined
+from streampca.sources.part import Part
 
 Stamps = tuple[tuple[int, ...], np.ndarray] | None
 
@@ -173,33 +173,10 @@ class Rows:
 
     def bind(self, options: Options) -> Options:
         """Resolve the options that refer to features."""
-        weights, columns = options.feature_weights, options.columns
-        if weights is None and columns is None:
-            self.check_usable(None)
-            return options
-        features = self.features
-        if isinstance(weights, str) and weights == "latitude":
-            weights = latitude_weights(features, self.name)
-        elif hasattr(weights, "dims") and features.named:
-            weights = on_grid(np.asarray(weights), weights.dims, features)
-        names = None if features.names is None else features.names.tolist()
-        if names and columns is not None and np.asarray(columns).dtype.kind in "OUT":
-            # The name of a column of vectors stands for all its entries.
-            known = set(names)
-            columns = [
-                name
-                for column in np.ravel(columns).tolist()
-                for name in (
-                    [n for n in names if n.startswith(f"{column}[")]
-                    if column not in known and f"{column}[0]" in known
-                    else [column]
-                )
-            ]
-        bound = replace(options, feature_weights=weights, columns=columns).bind(
-            features.shape, names
-        )
-        self.check_usable(bound.columns)
-        return bound
+        if options.feature_weights is not None or options.columns is not None:
+            options = options_for(self.features, options, self.name)
+        self.check_usable(options.columns)
+        return options
 
     def check_usable(self, columns: np.ndarray | None) -> None:
         """Refuse columns in use that are not numbers. None is dropped silently."""
@@ -218,3 +195,22 @@ class Rows:
                     f"{source.name} has columns that are not numbers: {listed(label[bad])} "
                     f"({source.unusable[bad[0]]}). {way_out if good else 'Convert them first.'}"
                 )
+
+
+def options_for(features: Axes, options: Options, name: str) -> Options:
+    """The options with `columns` as indices, and `feature_weights` as one number a feature."""
+    weights, columns = options.feature_weights, options.columns
+    names = None if features.names is None else features.names.tolist()
+    if isinstance(weights, str) and weights == "latitude":
+        weights = latitude_weights(features, name)
+    elif hasattr(weights, "dims") and features.named:
+        weights = on_grid(weights, features, "feature_weights")
+    elif hasattr(weights, "reindex") and names and set(names) <= set(getattr(weights, "index", ())):
+        weights = weights.reindex(names)  # A pandas Series goes by name.
+    if names and columns is not None and np.asarray(columns).dtype.kind in "OUT":
+        # The name of a column of vectors stands for all its entries.
+        known, given, columns = set(names), np.ravel(columns).tolist(), []
+        for column in given:
+            is_vector = column not in known and f"{column}[0]" in known
+            columns += [n for n in names if n.startswith(f"{column}[")] if is_vector else [column]
+    return replace(options, feature_weights=weights, columns=columns).bind(features.shape, names)

@@ -20,10 +20,10 @@ DIMS = ("row", "feature")
 
 
 def _names(columns: Sequence[Any]) -> dict[str, Coordinate]:
-    """As in scikit-learn, columns have names only if all are strings."""
-    if not all(isinstance(column, str) for column in columns):
-        return {}
-    return {"feature": Coordinate.of(["feature"], np.array(columns, dtype=str))}
+    """Numbers are not feature names, as in scikit-learn, but they too must stay in order."""
+    numbered = all(isinstance(column, int | float | np.number) for column in columns)
+    labels = np.array(columns) if numbered else np.array(list(map(str, columns)))
+    return {"feature": Coordinate.of(["feature"], labels)}
 
 
 def _common(dtypes: Sequence[np.dtype]) -> np.dtype:

@@ -1,0 +1,121 @@
+"""Applying a model in memory to any data, with results of the same kind as the data."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from streampca.core.blocks import Block
+from streampca.core.scoring import Scorer
+from streampca.engine.machine import Machine
+from streampca.engine.mapping import map_dask, map_rows, mean_of_rows
+from streampca.errors import InputError, require
+from streampca.jobs.scoring import open_scores
+from streampca.jobs.state import State
+from streampca.sources.opening import as_chunks
+from streampca.sources.rows import Rows
+from streampca.sources.tables import frame_values
+
+Method = Callable[[Scorer, Block, int], np.ndarray]
+
+# Plain arrays up to this many values skip planning, which would take longer than their work.
+_SMALL = 2**18
+
+
+def apply(state: State, data: Any, method: Method) -> Any:
+    """`method` on every row, shaped and labelled as the data's sample axes."""
+    if state.is_block(data) and data.size <= _SMALL:
+        return method(state.scorer, data, 0)
+    if (chunks := as_chunks(data)) is not None:
+        return _joined(apply(state, chunk, method) for chunk in chunks)
+    function, width = partial(method, state.scorer), state.layout.features.size
+    if _is_uncounted(data):  # Counting its rows would compute it.
+        is_frame = hasattr(data, "columns")
+        state.rows_of(data._meta if is_frame else np.empty((0, data.shape[1])))  # Checks features.
+        data = frame_values(data)[0] if is_frame else data
+        return map_dask(data, function, function(np.empty((0, width), data.dtype), 0))
+    rows = state.rows_of(data)
+    result = _map(state, rows, function)
+    if not _is_xarray(data):
+        return result
+    source, axes = rows.parts[0].source, rows.parts[0].axes[0]
+    dims = [source.dims[axis] for axis in axes] if source.dims else []
+    return _labelled(result, data, dims, ["component"] * (result.ndim - len(dims)), {})
+
+
+def mean(state: State, data: Any, method: Method) -> float:
+    """The mean of `method` over the rows that are not missing."""
+    if state.is_block(data) or as_chunks(data) is not None or _is_uncounted(data):
+        return float(np.nanmean(apply(state, data, method)))
+    function, machine = partial(method, state.scorer), Machine.current(state.options.memory)
+    return mean_of_rows(state.rows_of(data), function, machine, state.fit.model.components.nbytes)
+
+
+def reconstruct(state: State, scores: Any) -> Any:
+    """The data that scores stand for, with the training data's axes."""
+    if (chunks := as_chunks(scores)) is not None:
+        return _joined(reconstruct(state, chunk) for chunk in chunks)
+    model, features, function = state.fit.model, state.layout.features, state.scorer.reconstruct
+    k = len(model.variances)
+    if _is_xarray(scores):
+        scores = scores["scores"] if hasattr(scores, "data_vars") and "scores" in scores else scores
+        scores = scores.transpose(..., "component") if "component" in scores.dims else scores
+    plain = type(scores) is np.ndarray and scores.shape[1:] == (k,) and scores.dtype.kind == "f"
+    if plain and len(scores) * features.size <= _SMALL:
+        flat = function(scores)
+    elif _is_uncounted(scores) and scores.shape[1] == k:
+        return map_dask(scores, function, function(np.empty((0, k), scores.dtype)))
+    else:
+        flat = _map(state, open_scores(scores, model, slice(None)), function)
+    result = flat.reshape(*flat.shape[:-1], *features.shape)
+    order = state.layout.axis_order(flat.ndim - 1)
+    if not _is_xarray(scores):
+        return result.transpose(order)
+    labelled = _labelled(result, scores, scores.dims[:-1], features.dims, features.coords)
+    return labelled.transpose(*(labelled.dims[axis] for axis in order))
+
+
+def components_on_grid(state: State) -> Any:
+    model, features = state.fit.model, state.layout.features
+    values = np.where(model.mask, model.components, np.nan).reshape(-1, *features.shape)
+    return _labelled(values, None, ["component"], features.dims, features.coords)
+
+
+def _map(state: State, rows: Rows, function: Any) -> Any:
+    empty = function(np.empty((0, rows.shape[1]), rows.dtype), 0)
+    machine = Machine.current(state.options.memory)
+    return map_rows(rows, function, empty, machine, state.fit.model.components.nbytes)
+
+
+def _joined(results: Iterator[Any]) -> np.ndarray:
+    arrays = [np.asarray(result) for result in results]
+    if len({array.shape[1:] for array in arrays}) > 1:
+        raise InputError("The chunks differ in shape past their first axis. Give one at a time.")
+    return np.concatenate(arrays)
+
+
+def _is_xarray(data: Any) -> bool:
+    return type(data).__module__.startswith("xarray") and hasattr(data, "coords")
+
+
+def _is_uncounted(data: Any) -> bool:
+    """A Dask frame, or a 2-D Dask array with an unknown number of rows."""
+    if not hasattr(data, "_meta") or not hasattr(data, "__dask_graph__"):
+        return False
+    return hasattr(data, "columns") or np.isnan(data.shape).tolist() == [True, False]
+
+
+def _labelled(values: Any, like: Any, dims: Any, more_dims: Any, more_coords: Any) -> Any:
+    """A DataArray with `like`'s coordinates along `dims`, and stored ones along `more_dims`."""
+    result = require("xarray", "xarray").DataArray(
+        values,
+        dims=[*dims, *more_dims],
+        coords={name: labels.to_xarray() for name, labels in more_coords.items()},
+    )
+    if like is None:
+        return result
+    others = [name for name, labels in like.coords.items() if not set(labels.dims) <= set(dims)]
+    return result.assign_coords(like.drop_vars(others).coords)
