@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import boto3
@@ -12,7 +13,7 @@ import fsspec
 import numpy as np
 import pytest
 import zarr
-from distributed import Client, LocalCluster
+from distributed import Client, LocalCluster, get_task_stream
 from moto.server import ThreadedMotoServer
 
 import streampca
@@ -35,7 +36,12 @@ def test_workers_read_and_write_the_stores_themselves(cli, cluster, monkeypatch)
     store("x.zarr", sample(80_003, 64, dtype="f4"), (9000, 64))
     local = cli("run", "x.zarr", "--out", "local", "-k", 3)
     monkeypatch.setattr(zarr_io, "read", None)  # In this process only.
-    remote = cli("run", "x.zarr", "--out", "out", "-k", 3, "--scheduler", cluster.scheduler_address)
+    with Client(cluster, set_as_default=False) as client, get_task_stream(client) as tasks:
+        remote = cli(
+            "run", "x.zarr", "--out", "out", "-k", 3, "--scheduler", cluster.scheduler_address
+        )
+    shares = Counter(task["worker"] for task in tasks.data)
+    assert len(shares) == 2 and min(shares.values()) > max(shares.values()) / 4
     assert remote.plan["tasks"] == local.plan["tasks"] == 9
     assert (remote.model_id, remote.mean_error) == (local.model_id, local.mean_error)
     np.testing.assert_array_equal(

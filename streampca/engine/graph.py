@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial, reduce
+from itertools import pairwise
 from typing import Any, Protocol
 
 import numpy as np
@@ -67,21 +68,25 @@ class _Job:
         return self.work(block, start)
 
 
-def _task(cuts: list[int], job: _Job, given: Block = None) -> Any:
+def _task(leaves: list[list[int]], job: _Job, given: Block = None) -> Any:
+    """A subtree, merged just as separate tasks would have merged it."""
     with one_blas_thread:
-        return job.fold(cuts, given)
+        if len(leaves) == 1:
+            return job.fold(leaves[0], given)
+        middle = _middle(0, len(leaves))
+        return job.merge(_task(leaves[:middle], job), _task(leaves[middle:], job))
 
 
-def _merge(job: _Job, left: Any, right: Any) -> Any:
+def _merge(merge: Merge, left: Any, right: Any) -> Any:
     with one_blas_thread:
-        return job.merge(left, right)
+        return merge(left, right)
 
 
 def _both(work: Work, witness: Any, side: int, block: Block, start: int) -> tuple[Any, Any]:
     return work(block, start), witness(side, block, start)
 
 
-def _pairwise(merge: Merge, left: tuple[Any, Any], right: tuple[Any, Any]) -> tuple[Any, Any]:
+def _merge_both(merge: Merge, left: tuple[Any, Any], right: tuple[Any, Any]) -> tuple[Any, Any]:
     return merge(left[0], right[0]), left[1] + right[1]
 
 
@@ -119,7 +124,7 @@ class Runner:
         if key and self.witness and self.witnessed is None:
             work, merge = (
                 partial(_both, work, self.witness, division.side),
-                partial(_pairwise, merge),
+                partial(_merge_both, merge),
             )
             result, self.witnessed = self._fold(division, work, merge, label, f"{key} +", keep)
             return result
@@ -172,14 +177,19 @@ class Runner:
     ) -> dict[Span, Any]:
         """Extend the finished subtrees to cover the first `goal` tasks."""
         name, cuts = f"streampca-{uuid.uuid4().hex}", division.cuts
-        graph: dict[Any, Any] = {name: (partial(_constant, job),)}
+        # Each task carries the job. As a node of its own it would draw all tasks to one worker.
+        graph: dict[Any, Any] = {}
         lazy = self._lazy_blocks(division, graph) if self.rows.is_lazy else {}
 
-        def task(index: int) -> tuple[Any, ...]:
-            low, high = (i * (len(cuts) - 1) // division.tasks for i in (index, index + 1))
-            given = [lazy[index]] if index in lazy else []
-            return partial(_task, cuts[low : high + 1].tolist()), name, *given
+        def task(first: int, last: int) -> tuple[Any, ...]:
+            bounds = [i * (len(cuts) - 1) // division.tasks for i in range(first, last + 1)]
+            leaves = [cuts[low : high + 1].tolist() for low, high in pairwise(bounds)]
+            return partial(_task, leaves, job), *([lazy[first]] if first in lazy else [])
 
+        # Each trip to a remote scheduler idles a worker, so there one task takes several leaves.
+        reached, fused = max((last for _, last in done), default=0), 1
+        if not (self.machine.shares_memory or self.rows.is_lazy):
+            fused = min(max((goal - reached) // (3 * division.workers), 1), 8)
         spans = list(_subtrees(0, division.tasks, goal))
         fresh = [span for span in spans if span not in done]
         keys, pending = [(name, *span) for span in fresh], list(fresh)
@@ -187,11 +197,14 @@ class Runner:
             first, last = span = pending.pop()
             if span in done:
                 graph[name, *span] = (partial(_constant, done[span]),)
-            elif last - first == 1:
-                graph[name, *span] = task(first)
+            elif last - first <= fused and first >= reached:
+                graph[name, *span] = task(first, last)
             else:
                 pending += (halves := [(first, middle := _middle(first, last)), (middle, last)])
-                graph[name, *span] = (_merge, name, *((name, *half) for half in halves))
+                graph[name, *span] = (
+                    partial(_merge, job.merge),
+                    *((name, *half) for half in halves),
+                )
         values = done | dict(zip(fresh, self._compute(graph, keys, division.workers), strict=True))
         return {span: values[span] for span in spans}
 

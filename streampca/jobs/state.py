@@ -145,6 +145,7 @@ class State:
     def with_options(self, options: Options) -> State:
         """The same rows, after set_params."""
         options = options_for(self.layout.features, options, "the training data")
+        options = replace(options, tol=options.tol or self.options.tol)
         if changed := [name for name in options.differences(self.options) if name in SHAPING]:
             raise InputError(
                 f"`{changed[0]}` cannot change between batches. Call fit to start afresh."

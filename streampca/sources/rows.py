@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from streampca.core.blocks import Block, joined
+from streampca.core.blocks import Block, is_coarse, joined
 from streampca.core.missing import BadValue
 from streampca.core.options import Options, listed
 from streampca.errors import InputError
@@ -176,6 +176,10 @@ class Rows:
         if options.feature_weights is not None or options.columns is not None:
             options = options_for(self.features, options, self.name)
         self.check_usable(options.columns)
+        stored = (part.source.dtype for part in self.parts)
+        if options.tol is None and not is_coarse(self.dtype) and all(map(is_coarse, stored)):
+            # Packed integers decode to float64, but are no more precise for it.
+            options = replace(options, tol=options.tolerance(coarse=True)[0])
         return options
 
     def check_usable(self, columns: np.ndarray | None) -> None:
