@@ -288,8 +288,10 @@ def test_a_parquet_column_of_vectors(cli, tmp_path, fixed):
     x = sample(90, 8, dtype="f4")
     (tmp_path / "parts").mkdir()
     for i, part in enumerate(np.split(x, 3)):
-        vectors = pa.array([*part, None], pa.list_(pa.float32(), 8 if fixed else -1))
-        pq.write_table(pa.table({"id": ["a"] * 31, "emb": vectors}), f"parts/{i}.parquet")
+        vectors = pa.array(
+            [*part] + [None] * (not fixed), pa.list_(pa.float32(), 8 if fixed else -1)
+        )
+        pq.write_table(pa.table({"id": ["a"] * len(vectors), "emb": vectors}), f"parts/{i}.parquet")
     assert_agrees(chain(cli, "parts", "-k", 3, "--variable", "emb"), batch_pca(x), "f4")
     cli("fit", "parts/*.parquet", "--model", "m.npz", "--columns", "emb")
     assert_agrees(streampca.load("m.npz"), batch_pca(x), "f4", slice(1, None))
