@@ -62,6 +62,8 @@ def test_float32_products_keep_the_tolerance(tmp_path, offset, version):
     np.testing.assert_allclose(pca.transform(path), scores, atol=1e-4)
     errors = ((reference.z - scores @ pca.components_) ** 2).sum(axis=1)
     np.testing.assert_allclose(pca.reconstruction_error(x), errors, rtol=1e-4)
+    assert pca.partial_fit(x[:1000]).solver_ == "covariance"
+    assert_agrees(pca, batch_pca(np.vstack([x, x[:1000]])), np.float32)
 
 
 @st.composite

@@ -178,3 +178,12 @@ def test_nist_numerical_accuracy_sets(learn, centre, deviation):
     pca = learn(np.array(values)[:, None])
     assert pca.mean_[0] == pytest.approx(centre, rel=1e-15)
     assert np.sqrt(pca.explained_variance_[0]) == pytest.approx(deviation, abs=1e-13)
+
+
+@pytest.mark.parametrize("steep_from_the_start", [True, False])
+def test_a_large_steep_spectrum_is_found_by_the_sample_or_by_the_check(steep_from_the_start):
+    x = with_spectrum(70_000, 64, np.logspace(0, -10, 64))
+    if not steep_from_the_start:
+        x[:35_000] = 1e-12 * np.random.default_rng(0).standard_normal((35_000, 64))
+    assert (pca := fit(x)).solver_ == "svd"
+    assert_agrees(pca, batch_pca(x))

@@ -9,7 +9,7 @@ import numpy as np
 from streampca.core.blocks import Block, is_sparse, joined
 from streampca.core.forms import Factor, Scatter
 from streampca.core.options import Options
-from streampca.core.summarize import Recipe, summarize
+from streampca.core.summarize import ROUNDING, Recipe, summarize
 from streampca.core.summary import Summary, merge
 
 
@@ -107,7 +107,10 @@ def _well_conditioned(summary: Summary, options: Options) -> bool:
     tol, _ = options.tolerance(summary.coarse)
     matrix = summary.form.matrix.copy()
     constant = (summary.squares == 0) & (summary.rounding == 0)
-    matrix.flat[:: len(matrix) + 1] += constant - 4 * summary.rounding / tol
+    rounding = summary.rounding
+    if summary.precision == "float32":  # A factor could not undo what an earlier `fit` rounded.
+        rounding = ROUNDING["float64"] * summary.squares
+    matrix.flat[:: len(matrix) + 1] += constant - 4 * rounding / tol
     try:
         np.linalg.cholesky(matrix)
     except np.linalg.LinAlgError:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import logging
+import math
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from streampca.core.spectrum import decompose, within_tolerance
 from streampca.core.summarize import ROUNDING, Recipe, summarize
 from streampca.core.summary import Summary, merge
 from streampca.engine.graph import Runner
-from streampca.engine.plan import Plan
+from streampca.engine.plan import LARGE, Plan
 
 log = logging.getLogger("streampca")
 
@@ -31,6 +32,10 @@ class Fitted:
     spectrum: Spectrum
     solver: str
     accurate: bool
+
+
+class _TooSteep(Exception):
+    """A sample shows that a scatter matrix will not resolve the spectrum."""
 
 
 def fit(
@@ -58,11 +63,11 @@ def fit(
                 ).means()
             try:
                 if plan.division.side:
-                    fitted = _fit_transposed(runner, plan, options, weights)
+                    fitted = _fit_transposed(runner, plan, options, weights, not plans)
                 else:
                     blocks = _Blocks(options, weights, means)
-                    fitted = _Solver(runner, plan, blocks, options, prior).solve(start)
-            except krylov.Outgrown:
+                    fitted = _Solver(runner, plan, blocks, options, not plans, prior).solve(start)
+            except (krylov.Outgrown, _TooSteep):
                 if not plans:
                     raise
             else:
@@ -71,7 +76,8 @@ def fit(
                     runner.kept.clear()
                     return fitted
             log.info("The %s solver is not enough here; trying %s.", plan.solver, plans[0].solver)
-            runner.kept.clear()
+            if not np.array_equal(plan.division.cuts, plans[0].division.cuts) or plan.keep:
+                runner.kept.clear()
 
 
 def _census(weights: Any, options: Options, total: int, block: Block, start: int) -> Census:
@@ -99,12 +105,12 @@ class _Blocks:
             recipe = replace(recipe, means=self.means)
             return summarize(block, start, weights, self.options, recipe).compact(self.options)
         assert self.weights is not None
-        parts = []
+        summary = Summary.empty(len(block))
         for piece, first in transposed.pieces(block, start):
             z, _ = transposed.prepare(piece, first, self.weights, self.options, recipe.precision)
-            parts.append(summarize(z.T, first, None, self.inner, recipe))
-            parts = [reduce(partial(merge, options=self.inner, independent=True), parts)]
-        return replace(parts[0], coarse=is_coarse(block.dtype)).compact(self.inner)
+            more = summarize(z.T, first, None, self.inner, recipe)
+            summary = merge(summary, more, self.inner, independent=True)
+        return replace(summary, coarse=is_coarse(block.dtype)).compact(self.inner)
 
     def sample(self, lines: int, block: Block, start: int) -> Summary:
         """A block's first lines, as they are."""
@@ -120,15 +126,14 @@ class _Solver:
     plan: Plan
     blocks: _Blocks
     options: Options  # As the summaries see them.
+    last_resort: bool  # Whether no other plan is left to try.
     prior: Summary | None = None
 
     def solve(self, start: np.ndarray | None = None) -> Fitted:
         plan = self.plan
-        precision = plan.precision
         if plan.solver == "krylov":
             return self._checked(self._iterate(start))
-        if precision == "float32" and not self._single_suffices():
-            precision = "float64"
+        precision = self._precision() if plan.solver == "covariance" else "float64"
         fitted = self._checked(self._pass(Recipe(plan.solver, precision, plan.rank)))
         if not fitted.accurate and precision == "float32":
             log.info("float32 products are not accurate enough here; reading again.")
@@ -172,17 +177,25 @@ class _Solver:
     def _multiply(self, probe: np.ndarray, precision: str) -> Summary:
         return self._pass(Recipe("krylov", precision, probe=probe))
 
-    def _single_suffices(self) -> bool:
-        """Whether an early sample's spectrum would pass the check after float32 products."""
-        cuts, options = self.plan.division.cuts, self.options
+    def _precision(self) -> str:
+        """The least precision with which an early sample's spectrum would pass the check."""
+        cuts, options, rows = self.plan.division.cuts, self.options, self.runner.rows
+        # For small or sparse data a pass too many costs less than a sample.
+        if math.prod(rows.shape) < LARGE or rows.density is not None:
+            return "float64"
         sample = self._sample(min(max(4 * (options.count or 256), 256), 1024))
         width = len(sample.seen)
         pieces = max(len(cuts) - 1, cuts[-1] / Recipe().piece_rows(width))
-        rounding = 1.5 * ROUNDING["float32"] / np.sqrt(pieces) * sample.squares
-        sample = replace(sample, rounding=rounding, precision="float32")
-        with one_blas_thread:  # Waking more threads takes longer than this work.
-            rough = self._rough(sample, options.share or options.count or width)
-        return rough is None or within_tolerance(rough, sample, options)
+        for precision in sorted({self.plan.precision, "float64"}):
+            if precision == "float64" and (self.last_resort or sample.coarse):
+                return precision  # A float64 scatter nearly always reaches float32's floor.
+            rounding = 1.5 * ROUNDING[precision] / np.sqrt(pieces) * sample.squares
+            rounded = replace(sample, rounding=rounding, precision=precision)
+            with one_blas_thread:  # Waking more threads takes longer than this work.
+                rough = self._rough(rounded, options.share or options.count or width)
+            if rough is None or within_tolerance(rough, rounded, options):
+                return precision
+        raise _TooSteep
 
     def _sample(self, lines: int) -> Summary:
         """The summary of some early rows. Their blocks are kept, so that none is read twice."""
@@ -203,13 +216,17 @@ class _Solver:
         return decompose(sample, replace(self.options, n_components=wanted))
 
 
-def _fit_transposed(runner: Runner, plan: Plan, options: Options, weights: Any) -> Fitted:
+def _fit_transposed(
+    runner: Runner, plan: Plan, options: Options, weights: Any, last_resort: bool
+) -> Fitted:
     rows = runner.rows
     counts = np.ones(rows.shape[0]) if weights is None else weights
     wanted = min(options.count, *rows.shape) if options.count else options.n_components
     inner = Options(wanted, center=False, tol=options.tol, random_state=options.random_state)
     while True:
-        fitted = _Solver(runner, plan, _Blocks(options, counts, inner=inner), inner).solve()
+        fitted = _Solver(
+            runner, plan, _Blocks(options, counts, inner=inner), inner, last_resort
+        ).solve()
         work = partial(_load, counts, options, fitted.spectrum.vectors)
         columns = runner.fold(
             plan.division, work, transposed.Columns.merge, label="components", keep=plan.keep

@@ -20,6 +20,8 @@ from streampca.sources.rows import Rows
 
 #: Beyond this width a d x d matrix takes minutes to decompose, so streams are truncated.
 WIDE = 8192
+#: From this many values on, it pays to choose the precision from a sample.
+LARGE = 2**22
 # Below this many rows or features, nothing beats a direct solver the right way round.
 _NARROW = 256
 # Costs are in float32 operations, roughly as measured. They only have to rank the routes.
@@ -125,13 +127,18 @@ def _plan(
     k = int(min(options.count or (100 if options.share else math.inf), n + earlier, d))
     piece = min(Recipe(solver, rank=rank).piece_rows(width), lines)
     tol, _ = options.tolerance(is_coarse(rows.dtype))
-    single = solver != "svd" and tol >= 1e-6 and rows.density is None and n * d >= 2**22
+    single = solver != "svd" and tol >= 1e-6 and rows.density is None and n * d >= LARGE
     price = 1 if single else 2
     stored = 1 if rows.density is None else min(1, 20 * rows.density)  # Sparse work is slower.
     passes = 1
     if solver == "covariance":
         state, tile = 8 * width**2, 8 * width * min(piece, max(tile_rows(width), 4 * width))
-        needs = Needs(state, 4 * state + tile, after=6 * state, worthwhile=4 * width)
+        needs = Needs(
+            state,
+            4 * state + tile,
+            after=6 * state,
+            worthwhile=(4 if rows.density is None else 16) * width,
+        )
         cost = price * lines * (width * stored) ** 2 + _EIGEN * width**3
     elif solver == "svd":
         kept = min(width, lines + earlier, 2 * rank if rank else width)

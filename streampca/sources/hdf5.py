@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -9,7 +10,8 @@ from typing import Any
 from streampca.errors import require
 from streampca.location import Location
 from streampca.sources import anndata
-from streampca.sources.arrays import from_array
+from streampca.sources.arrays import ArraySource, from_array
+from streampca.sources.axes import Coordinate
 from streampca.sources.base import Source, choose, reading
 
 
@@ -42,6 +44,16 @@ class Node:
         )
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
+class _Annotated(ArraySource):
+    """A dense matrix of an .h5ad file. The cells' names are read only if an output needs them."""
+
+    group: Node
+
+    def coordinates(self, axes: Sequence[int]) -> dict[str, Coordinate]:
+        return anndata.coordinates(self.group, axes)
+
+
 def open_hdf5(location: Location, variable: str | None) -> Source:
     require("h5py", "hdf5")
     root = Node(location, "/")
@@ -57,7 +69,5 @@ def open_hdf5(location: Location, variable: str | None) -> Source:
         if anndata.is_sparse(node):
             return anndata.from_sparse(node, root, name, location, variable)
         dims = anndata.dims_of(root, node.shape) if annotated else None
-        coords = anndata.coordinates(root, (0, 1)) if dims else {}
-        return from_array(
-            node, name, location=location, variable=variable, dims=dims, coords=coords
-        )
+        source = from_array(node, name, location=location, variable=variable, dims=dims)
+        return _Annotated(**vars(source), group=root) if dims else source
