@@ -30,6 +30,12 @@ def score_dtype(dtype: np.dtype) -> np.dtype:
     return np.dtype(np.float32 if is_coarse(dtype) else np.float64)
 
 
+def scoring_rows(width: int, k: int) -> int:
+    """Rows in a tile: half the usual, as there are two buffers, or enough to repay reading the
+    components."""
+    return max(tile_rows(width) // 2, 2 * k)
+
+
 class Scorer:
     """A model's arrays, cut to the features in use and laid out for products."""
 
@@ -174,7 +180,7 @@ class Scorer:
             if lost @ lost > 1e-11 * spread:
                 remainder = (self.centre - shift).astype(precision)
         height, width = block.shape
-        rows = tile_rows(width) // 2  # There are two buffers.
+        rows = scoring_rows(width, len(self.components))
         tiles = (
             [(slice(None), dense(block) - shift)]  # Skips the set-up, which one row would feel.
             if height <= 16

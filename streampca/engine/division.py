@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from streampca.core.blocks import tile_rows
+from streampca.core.scoring import scoring_rows
 from streampca.engine.machine import BASE_BYTES, Machine, format_bytes
 from streampca.errors import InputError
 from streampca.sources.base import distinct
@@ -158,7 +158,11 @@ def _cuts(edges: np.ndarray, target: int, most: int) -> np.ndarray:
 
 
 def divide_for_output(
-    rows: Rows, machine: Machine, model_bytes: int, output_bytes: int, step: int | None = None
+    rows: Rows,
+    machine: Machine,
+    model_shape: tuple[int, ...],
+    output_bytes: int,
+    step: int | None = None,
 ) -> tuple[Pass, tuple[int, ...]]:
     """A pass that writes `output_bytes` for each row, and the shape of its output's chunks.
 
@@ -167,12 +171,14 @@ def divide_for_output(
     """
     if not rows.shape[0]:
         raise InputError(f"{rows.name} has no rows (n_samples=0), so there is nothing to score.")
-    width, shape = rows.shape[1], rows.sample_shape
+    width, shape, (k, features) = rows.shape[1], rows.sample_shape, model_shape
+    model_bytes, tile = 8 * (k + 2) * features, scoring_rows(width, k) * (width == features)
     needs = Needs(
         state=2**20 + 16 * width,
-        scratch=8 * width * tile_rows(width) + 2 * model_bytes,
+        scratch=16 * width * min(tile, rows.shape[0]) + 2 * model_bytes,
         output=output_bytes,
         shared=4 * model_bytes,
+        worthwhile=2 * k,
     )
     if not (division := divide(rows, machine, 0, needs)).fits:
         raise division.refusal(rows)

@@ -21,13 +21,17 @@ RowFunction = Callable[[Block, int], np.ndarray]
 
 
 def map_rows(
-    rows: Rows, function: RowFunction, empty: np.ndarray, machine: Machine, model_bytes: int
+    rows: Rows,
+    function: RowFunction,
+    empty: np.ndarray,
+    machine: Machine,
+    model_shape: tuple[int, ...],
 ) -> Any:
     """`function(block, start)` for all rows, shaped as the sample axes then `empty.shape[1:]`."""
     tail, shape = empty.shape[1:], rows.sample_shape
     if not rows.shape[0]:
         return empty.reshape(*shape, *tail)
-    division, chunk = divide_for_output(rows, machine, model_bytes, 8 * int(np.prod(tail)))
+    division, chunk = divide_for_output(rows, machine, model_shape, 8 * int(np.prod(tail)))
     if rows.resident:
         result = np.empty((rows.shape[0], *tail), empty.dtype)
 
@@ -52,9 +56,11 @@ def map_rows(
     )
 
 
-def mean_of_rows(rows: Rows, function: RowFunction, machine: Machine, model_bytes: int) -> float:
+def mean_of_rows(
+    rows: Rows, function: RowFunction, machine: Machine, model_shape: tuple[int, ...]
+) -> float:
     """The mean of `function`'s values that are not NaN, within the budget."""
-    division, _ = divide_for_output(rows, machine, model_bytes, 8)
+    division, _ = divide_for_output(rows, machine, model_shape, 8)
     with rows.placing_errors():
         total, count = Runner(rows, machine).fold(division, partial(_sum, function), np.add)
     return float(total / count) if count else np.nan

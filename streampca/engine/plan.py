@@ -175,6 +175,8 @@ def _plan(
         division = replace(division, peak=division.peak + data)
     if not rows.resident:
         cost += _BYTE_READ * data * division.decodes * (1 if keep else passes)
+    if not side and solver == "svd":
+        cost += 1000 * max(needs.state - 2**26, 0)  # A huge factor is copied at every later step.
     if side or solver == "krylov":
         cost = 2 * cost + 1e11  # A model that can be merged and recut is worth some time.
     return Plan(solver, "float32" if single else "float64", rank, passes, keep, division, cost)

@@ -61,7 +61,7 @@ def reconstruct(scores: Any, model: PathLike, out: PathLike, **keywords: Any) ->
     dtype = score_dtype(rows.dtype)
     with inputs.machine_for(given, settings) as machine:
         division, chunk = divide_for_output(
-            rows, machine, fit.model.components.nbytes, dtype.itemsize * features.size
+            rows, machine, fit.model.components.shape, dtype.itemsize * features.size
         )
         if settings.dry_run:
             return Result("reconstruct", total, plan=division.describe())

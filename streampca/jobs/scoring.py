@@ -56,7 +56,7 @@ def _merge(a: Statistics | None, b: Statistics | None) -> Statistics | None:
 def plan_scoring(
     rows: Rows, machine: Machine, k: int, step: int | None = None
 ) -> tuple[Pass, tuple[int, ...]]:
-    return divide_for_output(rows, machine, 8 * (k + 2) * rows.shape[1], 8 * k, step)
+    return divide_for_output(rows, machine, (k, rows.shape[1]), 8 * k, step)
 
 
 def _kind(model: Model, rows: Rows) -> str:

@@ -51,7 +51,7 @@ def mean(state: State, data: Any, method: Method) -> float:
     if state.is_block(data) or as_chunks(data) is not None or _is_uncounted(data):
         return float(np.nanmean(apply(state, data, method)))
     function, machine = partial(method, state.scorer), Machine.current(state.options.memory)
-    return mean_of_rows(state.rows_of(data), function, machine, state.fit.model.components.nbytes)
+    return mean_of_rows(state.rows_of(data), function, machine, state.fit.model.components.shape)
 
 
 def reconstruct(state: State, scores: Any) -> Any:
@@ -87,7 +87,7 @@ def components_on_grid(state: State) -> Any:
 def _map(state: State, rows: Rows, function: Any) -> Any:
     empty = function(np.empty((0, rows.shape[1]), rows.dtype), 0)
     machine = Machine.current(state.options.memory)
-    return map_rows(rows, function, empty, machine, state.fit.model.components.nbytes)
+    return map_rows(rows, function, empty, machine, state.fit.model.components.shape)
 
 
 def _joined(results: Iterator[Any]) -> np.ndarray:
