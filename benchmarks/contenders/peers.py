@@ -32,10 +32,10 @@ def sklearn_in_memory(trial: Trial, solver: str = "auto", dtype: str = "float32"
         return pca.set_params(copy=x is held).fit(x).explained_variance_
 
 
-def _stream(trial: Trial, pca: Any, dtype: str = "float32") -> np.ndarray:
+def _stream(trial: Trial, pca: Any, dtype: str = "float32", least: int = 1) -> np.ndarray:
     dataset, x = trial.case.dataset, batch_source(trial)
     # The first batch must have a row for each component.
-    height = dataset.chunks[0] * -(-trial.case.k // dataset.chunks[0])
+    height = dataset.chunks[0] * -(-max(trial.case.k, least) // dataset.chunks[0])
     with trial.timed():
         for rows in cuts(dataset.rows, height):
             pca.partial_fit(as_input(x(rows), trial.case, dtype))
@@ -51,10 +51,10 @@ def sklearn_incremental(trial: Trial, truncate: bool = True, dtype: str = "float
 
 
 def intelex_incremental(trial: Trial, dtype: str = "float32") -> np.ndarray:
-    """scikit-learn-intelex's `IncrementalPCA`, a chunk at a time."""
+    """scikit-learn-intelex's `IncrementalPCA`. Batches are large, as it solves after each."""
     from sklearnex.preview.decomposition import IncrementalPCA
 
-    return _stream(trial, IncrementalPCA(trial.case.k), dtype)
+    return _stream(trial, IncrementalPCA(trial.case.k), dtype, 32 * trial.case.dataset.features)
 
 
 def dask_ml(trial: Trial, **settings: Any) -> np.ndarray:

@@ -33,7 +33,7 @@ def score_dtype(dtype: np.dtype) -> np.dtype:
 def scoring_rows(width: int, k: int) -> int:
     """Rows in a tile: half the usual, as there are two buffers, or enough to repay reading the
     components."""
-    return max(tile_rows(width) // 2, 2 * k)
+    return max(tile_rows(width) // 2, min(2 * k, 512))
 
 
 class Scorer:

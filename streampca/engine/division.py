@@ -173,12 +173,14 @@ def divide_for_output(
         raise InputError(f"{rows.name} has no rows (n_samples=0), so there is nothing to score.")
     width, shape, (k, features) = rows.shape[1], rows.sample_shape, model_shape
     model_bytes, tile = 8 * (k + 2) * features, scoring_rows(width, k) * (width == features)
+    # Threads that score dense rows share the model. Other tasks make copies of it.
+    copies = 0 if machine.shares_memory and rows.density is None and width == features else 3
     needs = Needs(
         state=2**20 + 16 * width,
-        scratch=16 * width * min(tile, rows.shape[0]) + 2 * model_bytes,
+        scratch=16 * width * min(tile, rows.shape[0]) + copies * model_bytes,
         output=output_bytes,
         shared=4 * model_bytes,
-        worthwhile=2 * k,
+        worthwhile=min(2 * k, 512),
     )
     if not (division := divide(rows, machine, 0, needs)).fits:
         raise division.refusal(rows)
