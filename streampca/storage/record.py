@@ -41,7 +41,7 @@ Record = tuple[Stretch, ...]
 
 
 class Changed(InputError):
-    """Rows in a record are no longer what they were."""
+    """Rows in a record have been rewritten or removed."""
 
 
 @dataclass(frozen=True)
