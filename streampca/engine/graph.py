@@ -7,7 +7,6 @@ whole subtrees, which is all that a checkpoint has to hold.
 
 from __future__ import annotations
 
-import itertools
 import logging
 import time
 import uuid
@@ -54,7 +53,7 @@ class _Job:
     keep: bool
 
     def fold(self, cuts: list[int], given: Block = None) -> Any:
-        return reduce(self.merge, (self._block(a, b, given) for a, b in itertools.pairwise(cuts)))
+        return reduce(self.merge, (self._block(a, b, given) for a, b in pairwise(cuts)))
 
     def _block(self, start: int, stop: int, block: Block) -> Any:
         key = (self.side, start, stop)
@@ -88,6 +87,10 @@ def _both(work: Work, witness: Any, side: int, block: Block, start: int) -> tupl
 
 def _merge_both(merge: Merge, left: tuple[Any, Any], right: tuple[Any, Any]) -> tuple[Any, Any]:
     return merge(left[0], right[0]), left[1] + right[1]
+
+
+def no_result(*_: None) -> None:
+    """The merge of a pass whose tasks only write."""
 
 
 def _constant(value: Any) -> Any:
@@ -146,9 +149,10 @@ class Runner:
         if division.tasks == 1 and not rows.is_lazy and (shared or rows.resident):
             return job.fold(division.cuts.tolist())  # A graph would take longer than the work.
 
-        checkpoints = self.checkpoints if key else None
-        key = f"{key} {division.side} {division.tasks} {np.diff(division.cuts).tolist()}"
-        saved = checkpoints.load(key) if checkpoints else None
+        checkpoints, name, saved = self.checkpoints if key else None, "", None
+        if checkpoints:
+            name = f"{key} {division.side} {division.tasks} {np.diff(division.cuts).tolist()}"
+            saved = checkpoints.load(name)
         done: dict[Span, Any] = {(a, b): value for a, b, value in saved or ()}
         total, reached = division.tasks, max((b for _, b in done), default=0)
         if reached:
@@ -167,7 +171,7 @@ class Runner:
             reached, unsaved = goal, unsaved + took
             if checkpoints and unsaved > max(ROUND_SECONDS / 3, save_cost / _CHECKPOINT_SHARE):
                 began = time.monotonic()
-                checkpoints.save(key, [(*span, value) for span, value in done.items()])
+                checkpoints.save(name, [(*span, value) for span, value in done.items()])
                 unsaved, save_cost = 0.0, time.monotonic() - began
         _progress(label, total, total)
         return done[0, total]
@@ -214,7 +218,7 @@ class Runner:
         whole = np.union1d(cuts, [self.rows.shape[side]])
         blocks = self.rows.lazy(side, whole).to_delayed().ravel()
         graph.update(blocks[0].__dask_graph__())
-        spans = enumerate(itertools.pairwise(cuts))
+        spans = enumerate(pairwise(cuts))
         return {i: blocks[i].key for i, (a, b) in spans if (side, a, b) not in self.kept}
 
     def _compute(self, graph: dict[Any, Any], keys: list[Any], workers: int) -> Any:

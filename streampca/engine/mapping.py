@@ -12,7 +12,7 @@ import numpy as np
 from streampca.core.blas import one_blas_thread
 from streampca.core.blocks import Block
 from streampca.engine.division import divide_for_output
-from streampca.engine.graph import Runner
+from streampca.engine.graph import Runner, no_result
 from streampca.engine.machine import Machine
 from streampca.sources.arrays import as_block
 from streampca.sources.rows import Rows
@@ -41,7 +41,7 @@ def map_rows(
         # Sending memory to a cluster and back would take longer than the work.
         local = Runner(rows, Machine(machine.budget, machine.threads))
         with rows.placing_errors():
-            local.fold(division, write, lambda *_: None)
+            local.fold(division, write, no_result)
         return result.reshape(*shape, *tail)
 
     import dask.array as da

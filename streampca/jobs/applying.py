@@ -10,7 +10,7 @@ from streampca.core.blocks import Block
 from streampca.core.limits import Limits
 from streampca.core.scoring import Scorer, score_dtype
 from streampca.engine.division import divide_for_output
-from streampca.engine.graph import Runner
+from streampca.engine.graph import Runner, no_result
 from streampca.jobs import inputs, scoring
 from streampca.jobs.learning import new_rows
 from streampca.jobs.result import Result
@@ -73,7 +73,7 @@ def reconstruct(scores: Any, model: PathLike, out: PathLike, **keywords: Any) ->
             target = group.array("reconstruction", rows.samples, chunk, features, dtype, order)
             runner = Runner(rows, machine, outputs.checkpoints(scope) if scope else None)
             work = partial(_reconstruct, Scorer(fit.model), target)
-            runner.fold(division, work, _nothing, label="reconstruct", key=group.attempt)
+            runner.fold(division, work, no_result, label="reconstruct", key=group.attempt)
             group.finish({})
             written = outputs.commit()
     return Result.of(
@@ -83,10 +83,6 @@ def reconstruct(scores: Any, model: PathLike, out: PathLike, **keywords: Any) ->
 
 def _reconstruct(scorer: Scorer, target: results.Target, block: Block, start: int) -> None:
     target.write(start, scorer.reconstruct(block))
-
-
-def _nothing(*_: None) -> None:
-    pass
 
 
 def report(source: Any, model: PathLike, out: PathLike, **keywords: Any) -> Result:

@@ -42,7 +42,7 @@ def run(source: Any, out: PathLike, **keywords: Any) -> Result:
             fit, new = _reusable(folder / MODEL, rows, options)
             if fit is not None and not new and (content := _current(folder, fit, rows, settings)):
                 return Result.of("run", total, fit, content)
-            count = total if fit is None else sum(b - a for a, b in new)
+            count = total if fit is None else record.count(new)
             if fit is None or new:
                 lesson = (
                     Lesson(rows, options) if fit is None else lesson_for(fit, rows, new, options)
@@ -95,7 +95,7 @@ def _reusable(
         log.info("Fitting anew: %s.", reason)
         return None, []
 
-    if fit.record is None or fit.set_aside or record.Witness.of(rows) is None:
+    if fit.record is None or fit.set_aside or not record.is_trackable(rows):
         return anew("it is not known whether the saved model is of these rows")
     if differing - recuttable:
         return anew(f"the saved model has other options ({', '.join(sorted(differing))})")
@@ -107,7 +107,7 @@ def _reusable(
     fit, new = replace(fit, record=held), record.unseen(held, rows)
     # With forgetting, the order of the rows matters as well.
     in_order = options.half_life is None or record.is_prefix(held, rows)
-    if record.size(held) + sum(b - a for a, b in new) != rows.shape[0] or not in_order:
+    if record.size(held) + record.count(new) != rows.shape[0] or not in_order:
         return anew("the saved model holds other rows")
     if differing and not new and not (fit := fit.recut(options)).accurate:
         return anew("the saved summary is not accurate enough for these components")

@@ -90,7 +90,7 @@ def lesson_for(
     summary = earlier.summary
     if not isinstance(summary.form, Spectrum) and options.missing != "mean":
         return Lesson(rows.take(new), options, prior=earlier)
-    old = rows.shape[0] - sum(b - a for a, b in record.unseen(earlier.record or (), rows))
+    old = rows.shape[0] - record.count(record.unseen(earlier.record or (), rows))
     if old < summary.rows:
         reason = (
             "kept only its leading components"
@@ -146,13 +146,13 @@ def update(source: Any, model: PathLike, **keywords: Any) -> Result:
             if {"n_components", "whiten"} & set(options.differences(earlier.options)):
                 fitted = fitted.recut(options).succeeding(earlier)
         written = () if fitted is earlier else _save(fitted, outputs)
-    count = sum(b - a for a, b in new) if lesson else 0
+    count = record.count(new) if lesson else 0
     return Result.of("update", total, fitted, rows_fitted=count, outputs=written, plan=plan)
 
 
 def new_rows(fit: Fit, rows: Rows) -> tuple[Fit, list[tuple[int, int]]]:
     """Check the model's history against the sources, and find the rows that it lacks."""
-    if fit.record is None or record.Witness.of(rows) is None:
+    if fit.record is None or not record.is_trackable(rows):
         culprit = (
             "The model was fitted to data in memory"
             if fit.record is None

@@ -76,7 +76,7 @@ def rows_held(location: Location, array: str, model: Model, rows: Rows) -> int:
     ):
         return 0
     held = tuple(record.Stretch(**stretch) for stretch in state["record"] or ())
-    if not held or record.Witness.of(rows) is None or not record.is_prefix(held, rows):
+    if not held or not record.is_trackable(rows) or not record.is_prefix(held, rows):
         return 0
     if len(record.verified(held, rows, forget=True)) < len(held):
         return 0

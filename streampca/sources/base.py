@@ -19,6 +19,8 @@ from streampca.sources.packing import Packing
 
 Box = tuple[slice, ...]
 
+ZARR_METADATA = ("zarr.json", ".zarray", ".zgroup")
+
 
 @dataclass(kw_only=True, eq=False)
 class Source:
@@ -76,6 +78,10 @@ class Source:
             2**16 if self.chunks is None else 2**22
         )  # Enough to choose from.
         return np.append(np.arange(0, length, step), length)
+
+
+def is_zarr(location: Location) -> bool:
+    return any((location / name).exists() for name in ZARR_METADATA)
 
 
 def distinct(ascending: np.ndarray) -> np.ndarray:

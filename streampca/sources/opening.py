@@ -13,7 +13,7 @@ from typing import Any
 from streampca.errors import InputError
 from streampca.location import Location, PathLike
 from streampca.sources.arrays import from_array, open_npy
-from streampca.sources.base import NoSuchVariable, Source
+from streampca.sources.base import NoSuchVariable, Source, is_zarr
 
 UNWRITTEN = ("error", "fill", "skip")
 
@@ -104,7 +104,7 @@ def expand(path: PathLike) -> list[PathLike]:
     """The matches of a glob in natural order, so that part-2 comes before part-10."""
     location = Location.of(path)
     if location.exists():
-        if not location.is_folder() or _is_zarr(location):
+        if not location.is_folder() or is_zarr(location):
             return [path]
         location = location / "**/*.parquet"
     elif not glob.has_magic(location.name):
@@ -131,20 +131,16 @@ def _is_output(location: Location) -> bool:
         return b'"model_id"' in (text := file.read()) and b'"streampca"' in text
 
 
-def _is_zarr(location: Location) -> bool:
-    return any((location / name).exists() for name in ("zarr.json", ".zarray", ".zgroup"))
-
-
 def _open(location: Location, variable: str | None) -> Source:
     """Tell formats apart by their first bytes, since people name files as they please."""
     head = b""
-    if not (is_zarr := _is_zarr(location)):
+    if not (is_store := is_zarr(location)):
         if not location.exists():
             raise InputError(f"{location} does not exist. Check the path.")
         if not location.is_folder():
             with location.open() as file:
                 head = file.read(8)
-    if is_zarr or (head.startswith(b"PK") and location.base.endswith(".zip")):
+    if is_store or (head.startswith(b"PK") and location.base.endswith(".zip")):
         from streampca.sources.zarr_source import open_zarr
 
         return open_zarr(location, variable)

@@ -21,10 +21,17 @@ from streampca.errors import InputError
 from streampca.location import Location
 from streampca.sources import anndata, zarr_io
 from streampca.sources.axes import Coordinate
-from streampca.sources.base import Box, NoSuchVariable, Source, choose, reading, stamp
+from streampca.sources.base import (
+    ZARR_METADATA,
+    Box,
+    NoSuchVariable,
+    Source,
+    choose,
+    reading,
+    stamp,
+)
 from streampca.sources.packing import Packing
 
-METADATA = ("zarr.json", ".zarray", ".zgroup")
 #: The attribute in which streampca's own outputs keep their state, as JSON.
 STATE = "streampca"
 
@@ -117,7 +124,9 @@ def _open(location: Location, path: str = "") -> Any:
         # People zip the store's folder as often as its contents.
         with zipfile.ZipFile(location.url) as archive:
             roots = [
-                n.rpartition("/")[0] for n in archive.namelist() if n.rpartition("/")[2] in METADATA
+                n.rpartition("/")[0]
+                for n in archive.namelist()
+                if n.rpartition("/")[2] in ZARR_METADATA
             ]
         store, path = ZipStore(location.url, mode="r"), min(roots, key=len, default="")
     # Consolidated metadata goes stale when an array grows.

@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from streampca.core.options import listed
 from streampca.errors import BusyError, InputError
 from streampca.location import Location
+from streampca.sources.base import is_zarr
 from streampca.storage import model_file, results
 from streampca.storage.checkpoints import Checkpoints
 
@@ -154,7 +155,7 @@ def _locked(folder: Location, name: str) -> Iterator[None]:
 
 def _check_folder(outputs: Outputs, sources: Sequence[Location]) -> None:
     folder, entries = outputs.folder, outputs.folder.entries()
-    if any((folder / name).exists() for name in (".zarray", ".zgroup", "zarr.json")):
+    if is_zarr(folder):
         raise InputError(f"{folder} is a Zarr store. Choose a new or empty folder for the output.")
     if set(entries) & {MODEL, *outputs.names} or outputs._work.exists():
         return

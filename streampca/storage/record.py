@@ -40,8 +40,11 @@ class Stretch:
 Record = tuple[Stretch, ...]
 
 
-class Changed(InputError):
-    """Rows in a record have been rewritten or removed."""
+def is_trackable(rows: Rows) -> bool:
+    """False if some source has no lasting identity, as with an array in memory."""
+    return all(
+        part.source.identity is not None and rows.stamps(part) is not None for part in rows.parts
+    )
 
 
 @dataclass(frozen=True)
@@ -53,11 +56,11 @@ class Witness:
 
     @classmethod
     def of(cls, rows: Rows, openings: bool = False) -> Witness | None:
-        """None if some source has no lasting identity, as with an array in memory."""
+        """None if the rows cannot be tracked."""
+        if not is_trackable(rows):
+            return None
         record, watched = [], []
         for part, first in zip(rows.parts, rows.starts.tolist(), strict=False):
-            if part.source.identity is None or rows.stamps(part) is None:
-                return None
             for stretch in _stretches(rows, part, part.start, part.stop):
                 if openings and not stretch.start:
                     early = [first + row for row in _OPENING_ROWS if row < part.stop]
@@ -103,7 +106,7 @@ class Witness:
 
 
 def verified(record: Record, rows: Rows, forget: bool = False) -> Record:
-    """The record with fresh listings. Changed rows raise `Changed`, or with `forget` drop out."""
+    """The record with fresh listings. Changed rows are refused, or with `forget` drop out."""
     parts, fresh = {part.source.identity: part for part in rows.parts}, []
     for stretch in record:
         if (part := parts.get(stretch.source)) is None:
@@ -119,7 +122,7 @@ def verified(record: Record, rows: Rows, forget: bool = False) -> Record:
         if same:
             fresh.append(replace(stretch, listing=listing))
         elif not forget:
-            raise Changed(
+            raise InputError(
                 f"{part.source.name} was rewritten or replaced within rows {stretch.start:,} to "
                 f"{stretch.stop - 1:,} since the model read them. Fit the data again."
             )
@@ -138,6 +141,10 @@ def unseen(record: Record, rows: Rows) -> list[tuple[int, int]]:
         if at < part.stop:
             spans.append((at + shift, part.stop + shift))
     return spans
+
+
+def count(spans: Sequence[tuple[int, int]]) -> int:
+    return sum(stop - start for start, stop in spans)
 
 
 def size(record: Record) -> int:
