@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -74,19 +75,40 @@ def _scratch(size: int, dtype: Any) -> np.ndarray:
 
 
 def shifted_tiles(
-    block: Block, shift: np.ndarray, precision: Any, rows: int
+    block: Block, shift: np.ndarray | None, precision: Any, rows: int
 ) -> Iterator[tuple[slice, np.ndarray]]:
     """Yield `(span, block[span] - shift)`, each tile overwriting the last one of this thread."""
     total, width = block.shape
+    if total <= min(rows, 16):  # One row would feel the set-up.
+        tile = dense(block) if shift is None else dense(block) - shift
+        yield slice(None), tile.astype(precision, copy=False)
+        return
     rows = min(rows, total)
     by_column = not is_sparse(block) and abs(block.strides[0]) < abs(block.strides[1])
-    buffer = _scratch(rows * width, precision).reshape(
-        (rows, width), order="F" if by_column else "C"
-    )
-    shifts = np.broadcast_to(shift, buffer.shape)
-    if width < 32 and total > rows and not by_column:
-        shifts = shifts.copy()  # NumPy broadcasts slowly over short rows.
-    for start in range(0, total, max(rows, 1)):
-        span = slice(start, min(start + rows, total))
-        size = span.stop - start
-        yield span, np.subtract(dense(block[span]), shifts[:size], out=buffer[:size])
+    buffer = _scratch(rows * width, precision)
+    if shift is not None and width < 32 and total > rows and not by_column:
+        shift = np.tile(shift, (rows, 1))  # NumPy broadcasts slowly over short rows.
+    for start in range(0, total, rows):
+        values = dense(block[(span := slice(start, start + rows))])
+        tile = buffer[: values.size].reshape(values.shape, order="F" if by_column else "C")
+        if values.dtype == np.float16 and tile.dtype == np.float32:
+            values = _widened(values, tile)
+        if shift is not None:
+            np.subtract(values, shift[: len(tile)] if shift.ndim == 2 else shift, out=tile)
+        elif values is not tile:
+            tile[...] = values
+        yield span, tile
+
+
+def _widened(values: np.ndarray, out: np.ndarray) -> np.ndarray:
+    """float16 as float32, by looking each value up. That is twice as fast as NumPy's cast."""
+    codes, flat = (values.T, out.T) if np.isfortran(out) else (values, out)
+    for first in range(0, len(flat), step := max(2**16 // flat.shape[1], 1)):
+        strip = slice(first, first + step)
+        _every_float16().take(codes[strip].view(np.uint16), out=flat[strip], mode="wrap")
+    return out
+
+
+@cache
+def _every_float16() -> np.ndarray:
+    return np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 
-from streampca.core.blas import one_blas_thread
+from streampca.core.threads import one_blas_thread
 
 EPS = float(np.finfo(np.float64).eps)
 #: LAPACK's eigenvalues are off by at most this share of the largest.
@@ -22,9 +22,15 @@ def eigen(matrix: np.ndarray, count: Callable[[np.ndarray], int]) -> tuple[np.nd
         values, vectors = np.linalg.eigh(matrix)
         values = np.maximum(values[::-1], 0)
         return values, vectors.T[::-1][: count(values)]
-    # NumPy and SciPy each have a pool of BLAS threads, and the idle one spins for a while.
-    with one_blas_thread if len(matrix) < 1000 else nullcontext():
+    with _scipy_threads(len(matrix)):
         return _by_tridiagonal(matrix, count)
+
+
+def _scipy_threads(size: int) -> AbstractContextManager[None]:
+    """NumPy and SciPy each have a pool of BLAS threads, and the idle one spins for a while."""
+    import scipy.linalg  # noqa: F401  (its BLAS cannot be limited before it is loaded)
+
+    return one_blas_thread if size < 1000 or one_blas_thread.held else nullcontext()
 
 
 def _by_tridiagonal(
@@ -69,7 +75,7 @@ def triangle(rows: np.ndarray) -> np.ndarray:
     from scipy.linalg import lapack
 
     width = rows.shape[1]
-    with one_blas_thread if width < 1000 else nullcontext():
+    with _scipy_threads(width):
         return np.triu(lapack.dgeqrt(min(32, width), rows)[0][:width])
 
 

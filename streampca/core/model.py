@@ -42,6 +42,19 @@ class Model:
         return ~np.isnan(self.mean)
 
     @cached_property
+    def used(self) -> np.ndarray | None:
+        """The numbers of the features in use; None if all are."""
+        return None if self.mask.all() else np.flatnonzero(self.mask)
+
+    def in_use(self, values: np.ndarray) -> np.ndarray:
+        return values if self.used is None else values.take(self.used, axis=-1)
+
+    @property
+    def centre(self) -> np.ndarray:
+        """What is subtracted from each row; NaN at features that are not in use."""
+        return self.mean if self.center else 0 * self.mean
+
+    @cached_property
     def inverse_deviations(self) -> np.ndarray:
         """What whitens the scores: 0 for a component without signal, not amplified noise."""
         signal = self.variances > np.maximum(

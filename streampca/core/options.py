@@ -83,7 +83,7 @@ class Options:
         """The chosen columns of a block or of a per-feature vector. Needs bound options."""
         if self.columns is None:
             return values
-        if isinstance(values, np.ndarray):
+        if isinstance(values, np.ndarray) and not np.isfortran(values):
             return values.take(self.columns, axis=-1)
         return values[:, self.columns]
 

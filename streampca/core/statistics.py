@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from streampca.core.blocks import GOLDEN, Block
-from streampca.core.scoring import Scored, Scorer
+from streampca.core.products import Scored
+from streampca.core.scoring import Scorer
 
 WORST_ROWS = 20
 BLAMED_FEATURES = 5
@@ -148,7 +149,10 @@ class Gatherer:
 
     def _candidates(self, rows: np.ndarray, errors: np.ndarray) -> np.ndarray:
         known = self._largest
-        top = np.flatnonzero(errors >= (min(known.values()) if len(known) == WORST_ROWS else 0))
+        bar = min(known.values()) if len(known) == WORST_ROWS else 0
+        if not bar and len(errors) > WORST_ROWS:
+            bar = np.partition(errors, -WORST_ROWS)[-WORST_ROWS]
+        top = np.flatnonzero(errors >= bar)
         top = top[np.argsort(-errors[top], kind="stable")[:WORST_ROWS]]
         both = known | dict(zip(rows[top].tolist(), errors[top].tolist(), strict=True))
         self._largest = dict(sorted(both.items(), key=lambda item: -item[1])[:WORST_ROWS])
@@ -162,7 +166,9 @@ class Gatherer:
         features, residuals = np.empty((len(rows), few), np.intp), np.empty((len(rows), few))
         profiles = np.empty((len(rows), 2, len(shown)))
         for i, row in enumerate(rows):
-            [z], fitted = scorer.fitted_space(block[row : row + 1]), scores[i] @ scorer.components
+            # Row by row, so that the bits do not depend on which rows were candidates.
+            [z] = scorer.fitted_space(block[row : row + 1])
+            fitted = scores[i] @ scorer.exact.components
             profiles[i] = z[shown], fitted[shown]
             sizes = -np.abs(z := z - fitted)
             largest = np.argpartition(sizes, few - 1)[:few]

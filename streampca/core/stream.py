@@ -11,6 +11,7 @@ from streampca.core.forms import Factor, Scatter
 from streampca.core.options import Options
 from streampca.core.summarize import ROUNDING, Recipe, summarize
 from streampca.core.summary import Summary, merge
+from streampca.core.threads import allowing
 
 
 @dataclass
@@ -20,7 +21,7 @@ class Stream:
     options: Options
     folded: Summary
     rank: int | None = None  # Truncate to this many directions; None keeps the result exact.
-    planned: bool = False  # Whether `rank` has been settled.
+    threads: int = 0  # For a large batch. 0 until this and `rank` have been planned.
     held: list[tuple[Block, np.ndarray | None]] = field(default_factory=list)
     held_rows: int = 0
     _whole: Summary | None = None
@@ -35,7 +36,7 @@ class Stream:
         worthwhile = 2 * self.rank if self.rank else min(max(512, 6 * width), 2**22 // width)
         if self.held_rows + height < worthwhile and self._cannot_fail(block):
             if height:
-                self.held.append((block.copy(), None if weights is None else weights.copy()))
+                self.held.append((_copy(block), None if weights is None else weights.copy()))
                 self.held_rows, self._whole = self.held_rows + height, None
             return
         self.folded = self._with([*self.held, (block, weights)])
@@ -70,7 +71,8 @@ class Stream:
         options, solver = self.options, self.options.solver
 
         def plus(earlier: Summary, recipe: Recipe) -> Summary:
-            more = summarize(block, summary.rows, weights, options, recipe)
+            with allowing(self.threads or 1):
+                more = summarize(block, summary.rows, weights, options, recipe)
             return merge(earlier, more, options).compact(options)
 
         if solver == "covariance":
@@ -85,7 +87,15 @@ class Stream:
 
 def _moderate(values: np.ndarray) -> bool:
     """Whether all values are finite, with squares that add up without overflow."""
-    return values.dtype.kind != "f" or not values.size or float(np.abs(values).max()) < 1e150
+    if values.dtype.kind != "f" or not values.size:
+        return True
+    if values.dtype.itemsize == 2:  # Its max is ten times slower.
+        return bool(np.isfinite(values).all())
+    return float(np.abs(values).max()) < 1e150
+
+
+def _copy(block: Block) -> Block:
+    return block.copy() if is_sparse(block) else block.copy("K")
 
 
 def _stacked(batches: list[tuple[Block, np.ndarray | None]]) -> tuple[Block, np.ndarray | None]:

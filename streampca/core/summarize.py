@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from streampca.core import missing, sparse
+from streampca.core import missing, sparse, threads
 from streampca.core.blocks import (
     GOLDEN,
     Block,
@@ -63,17 +63,14 @@ def summarize(
     step = recipe.piece_rows(width)
     if _stays_sparse(block) and recipe.solver != "svd":
         step = max(height, 1)
-    pieces = (
-        _piece(
-            block if height <= step else block[first : first + step],
-            start + first,
-            None if weights is None else weights[first : first + step],
-            options,
-            recipe,
-        )
-        for first in range(0, max(height, 1), step)
-    )
-    return reduce(partial(merge, options=options, independent=True), pieces)
+
+    def piece(span: slice) -> Summary:
+        rows = block if height <= step else block[span]
+        counts = None if weights is None else weights[span]
+        return _piece(rows, start + span.start, counts, options, recipe)
+
+    both = partial(merge, options=options, independent=True)
+    return threads.fold(piece, threads.spans(height, step), both)
 
 
 def _stays_sparse(block: Block) -> bool:

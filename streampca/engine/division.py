@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from streampca.core.scoring import scoring_rows
+from streampca.core.products import scoring_rows
 from streampca.engine.machine import BASE_BYTES, Machine, format_bytes
 from streampca.errors import InputError
 from streampca.sources.base import distinct
@@ -46,7 +46,8 @@ class Pass:
     side: int
     cuts: np.ndarray = field(repr=False)  # Where blocks meet.
     tasks: int
-    workers: int
+    workers: int  # Tasks that run at once.
+    threads: int  # For each task: above 1 if there are too few tasks to keep the cores busy.
     decodes: int  # How often each chunk is decoded: above 1 if its band of lines does not fit.
     peak: int  # Projected bytes in this process.
     budget: int
@@ -77,7 +78,7 @@ class Pass:
             "block_columns" if self.side else "block_rows": int(np.diff(self.cuts).max()),
             "blocks": len(self.cuts) - 1,
             "tasks": self.tasks,
-            "workers": self.workers,
+            "workers": self.workers * self.threads,
             "decodes_per_pass": self.decodes,
             "projected_peak": self.peak,
             "memory": self.budget,
@@ -118,22 +119,28 @@ def divide(rows: Rows, machine: Machine, side: int, needs: Needs) -> Pass:
     target = min(max(total * size / 16, BLOCK_BYTES / 8), BLOCK_BYTES) / size
     target = max(target, min(needs.worthwhile, 16 * BLOCK_BYTES / line), 64)
     cuts = _cuts(edges, max(int(min(target, most / 4)), 1), most)
-    each, blocks = task_bytes(int((cuts[1:] - cuts[:-1]).max())), len(cuts) - 1
+    longest, blocks = int((cuts[1:] - cuts[:-1]).max()), len(cuts) - 1
+    each = task_bytes(longest)
 
     # Merging in a tree holds one more state for each level, so large states get fewer tasks.
     levels = int(min(max((free - each) / 2 / max(state, 1), 1), math.log2(MAX_TASKS)))
     tasks = blocks if rows.is_lazy else min(blocks, 2**levels)
     tree = state * max(min(levels, math.ceil(math.log2(tasks))) - 1, 0)
-    workers, here = min(machine.threads, tasks), 0
+    workers, threads, here = min(machine.threads, tasks), 1, 0
     if machine.shares_memory:
-        workers = here = max(min(workers, (free - tree) // each), 1)
+        workers = max(min(workers, (free - tree) // each), 1)
+        helper = 2 * state + needs.scratch + rows.chunk_bytes + 4 * BLOCK_BYTES
+        spare = max((free - tree) // workers - each, 0) // helper
+        threads = min(machine.threads // workers, 1 + spare, 1 + int(longest * size) // 2**20)
+        here = workers * (each + (threads - 1) * helper)
     return Pass(
         side=side,
         cuts=cuts,
         tasks=tasks,
         workers=workers,
+        threads=threads,
         decodes=math.ceil(grain / most),
-        peak=held + max(tree + here * each, needs.after),
+        peak=held + max(tree + here, needs.after),
         budget=machine.budget,
         needed=held + max(needs.after, task_bytes(least) if here else 0),
         lacking=0 if here else task_bytes(least) - free,

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from streampca.core import krylov, transposed
-from streampca.core.blas import one_blas_thread
 from streampca.core.blocks import Block, is_coarse
 from streampca.core.forms import Spectrum
 from streampca.core.missing import Census
@@ -20,6 +19,7 @@ from streampca.core.options import Options
 from streampca.core.spectrum import decompose, within_tolerance
 from streampca.core.summarize import ROUNDING, Recipe, summarize
 from streampca.core.summary import Summary, merge
+from streampca.core.threads import one_blas_thread
 from streampca.engine.graph import Runner
 from streampca.engine.plan import LARGE, Plan
 

@@ -19,8 +19,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from streampca.core.blas import one_blas_thread
 from streampca.core.blocks import Block
+from streampca.core.threads import allowing, one_blas_thread
 from streampca.engine.division import Pass
 from streampca.engine.machine import Machine
 from streampca.sources.rows import Rows
@@ -47,13 +47,15 @@ class _Job:
 
     rows: Rows | None
     side: int
+    threads: int
     work: Work
     merge: Merge
     kept: dict[tuple[int, int, int], Block]
     keep: bool
 
     def fold(self, cuts: list[int], given: Block = None) -> Any:
-        return reduce(self.merge, (self._block(a, b, given) for a, b in pairwise(cuts)))
+        with allowing(self.threads):
+            return reduce(self.merge, (self._block(a, b, given) for a, b in pairwise(cuts)))
 
     def _block(self, start: int, stop: int, block: Block) -> Any:
         key = (self.side, start, stop)
@@ -87,10 +89,6 @@ def _both(work: Work, witness: Any, side: int, block: Block, start: int) -> tupl
 
 def _merge_both(merge: Merge, left: tuple[Any, Any], right: tuple[Any, Any]) -> tuple[Any, Any]:
     return merge(left[0], right[0]), left[1] + right[1]
-
-
-def no_result(*_: None) -> None:
-    """The merge of a pass whose tasks only write."""
 
 
 def _constant(value: Any) -> Any:
@@ -143,9 +141,8 @@ class Runner:
         keep: bool,
     ) -> Any:
         rows, shared = self.rows, self.machine.shares_memory
-        job = _Job(
-            None if rows.is_lazy else rows, division.side, work, merge, self.kept, keep and shared
-        )
+        read = None if rows.is_lazy else rows
+        job = _Job(read, division.side, division.threads, work, merge, self.kept, keep and shared)
         if division.tasks == 1 and not rows.is_lazy and (shared or rows.resident):
             return job.fold(division.cuts.tolist())  # A graph would take longer than the work.
 

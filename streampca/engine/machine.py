@@ -61,6 +61,11 @@ class Machine:
     def shares_memory(self) -> bool:
         return self.get is None
 
+    @property
+    def here(self) -> Machine:
+        """This process alone, for data that would take longer to send away than to work on."""
+        return self if self.shares_memory else Machine(self.budget, _cores())
+
 
 def _allowance(limit: int | None, memory: Any, budget: int) -> float:
     """What one worker process may use: a share of its own limit, and no more than `memory`."""

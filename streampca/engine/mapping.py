@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from streampca.core.blas import one_blas_thread
-from streampca.core.blocks import Block
+from streampca.core import threads
+from streampca.core.blocks import Block, joined
+from streampca.core.scoring import pieces
 from streampca.engine.division import divide_for_output
-from streampca.engine.graph import Runner, no_result
+from streampca.engine.graph import Runner
 from streampca.engine.machine import Machine
 from streampca.sources.arrays import as_block
 from streampca.sources.rows import Rows
@@ -31,6 +32,7 @@ def map_rows(
     tail, shape = empty.shape[1:], rows.sample_shape
     if not rows.shape[0]:
         return empty.reshape(*shape, *tail)
+    machine = machine.here if rows.resident else machine
     division, chunk = divide_for_output(rows, machine, model_shape, 8 * int(np.prod(tail)))
     if rows.resident:
         result = np.empty((rows.shape[0], *tail), empty.dtype)
@@ -38,22 +40,33 @@ def map_rows(
         def write(block: Block, start: int) -> None:
             result[start : start + block.shape[0]] = function(block, start)
 
-        # Sending memory to a cluster and back would take longer than the work.
-        local = Runner(rows, Machine(machine.budget, machine.threads))
         with rows.placing_errors():
-            local.fold(division, write, no_result)
+            Runner(rows, machine).fold(division, write, threads.no_result)
         return result.reshape(*shape, *tail)
 
     import dask.array as da
 
+    function = partial(in_pieces, function, model_shape)
     if rows.is_lazy:
         flat = map_dask(rows.lazy(0, division.cuts), function, empty)
         return flat.reshape(*shape, *tail)
     chunks = da.core.normalize_chunks((*chunk, *tail), (*shape, *tail))
-    work = partial(_read_and_apply, rows, function, chunk)
+    work = partial(_read_and_apply, rows, function, chunk, division.threads)
     return da.map_blocks(
         work, chunks=chunks, meta=np.empty((0,) * len(chunks), empty.dtype), name=_name()
     )
+
+
+def in_pieces(
+    function: RowFunction, model_shape: tuple[int, ...], block: Block, start: int
+) -> np.ndarray:
+    """`function(block, start)`, on several threads if the block is large and they are allowed."""
+
+    def piece(span: slice) -> list[np.ndarray]:
+        return [function(block[span], start + span.start)]
+
+    spans = pieces(block, model_shape)
+    return joined(threads.fold(piece, spans, list.__add__), 0)
 
 
 def mean_of_rows(
@@ -92,17 +105,17 @@ def _name() -> str:
 def _apply(
     function: RowFunction, starts: np.ndarray, block: Any, block_id: Any = None
 ) -> np.ndarray:
-    with one_blas_thread:
+    with threads.one_blas_thread:
         return function(as_block(block), int(starts[block_id[0]]))
 
 
 def _read_and_apply(
-    rows: Rows, function: RowFunction, chunk: tuple[int, ...], block_id: Any = None
+    rows: Rows, function: RowFunction, chunk: tuple[int, ...], allowed: int, block_id: Any = None
 ) -> np.ndarray:
     shape = rows.sample_shape
     corner = [index * size for index, size in zip(block_id, chunk, strict=False)]
     box = [min(size, length - at) for size, length, at in zip(chunk, shape, corner, strict=True)]
     start = int(np.ravel_multi_index(corner, shape))
-    with one_blas_thread, rows.placing_errors():
+    with threads.one_blas_thread, threads.allowing(allowed), rows.placing_errors():
         result = function(rows.read(0, start, start + int(np.prod(box))), start)
     return result.reshape(*box, *result.shape[1:])

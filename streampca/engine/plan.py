@@ -88,28 +88,28 @@ def truncation(options: Options) -> int:
     return max(2 * options.count, options.count + 100) if options.count else 512
 
 
-def plan_stream(width: int, options: Options, machine: Machine) -> int | None:
-    """The rank to truncate a stream to, or None if it can be kept exact."""
-    if options.solver == "krylov":
+def plan_stream(summary: Summary, options: Options, machine: Machine) -> tuple[int | None, int]:
+    """The rank to truncate a stream to, or None to keep it exact, and the threads it may use."""
+    width, form = len(summary.seen), summary.form
+    fixed, whole = BASE_BYTES + 4 * 8 * min(2**22, 6 * width**2), 8 * 8 * width**2
+    if settled := isinstance(form, Scatter) or (isinstance(form, Factor) and bool(form.rank)):
+        rank = form.rank if isinstance(form, Factor) else None
+    elif options.solver == "krylov":
         raise InputError(
             "`solver='krylov'` reads the data several times, so it cannot follow a stream. "
             "Use `solver='auto'`, or fit an array that can be read again."
         )
-    fixed, rank = BASE_BYTES + 4 * 8 * min(2**22, 6 * width**2), truncation(options)
-    needed = fixed + 8 * 8 * width**2
-    exact = (
-        options.solver == "covariance"
-        or rank >= width
-        or (width <= WIDE and needed <= machine.budget)
-    )
-    if not exact:
-        needed = fixed + 20 * 8 * rank * width
-    if needed > machine.budget:
+    else:
+        rank = truncation(options)
+        affordable = width <= WIDE and fixed + whole <= machine.budget
+        rank = None if affordable or options.solver == "covariance" or rank >= width else rank
+    each = 20 * 8 * rank * width if rank else whole
+    if fixed + each > machine.budget and not settled:
         raise InputError(
             f"A stream of {width:,} features needs more than the {format_bytes(machine.budget)} of "
-            f"memory allowed. `memory='{format_bytes(needed)}'` would do."
+            f"memory allowed. `memory='{format_bytes(fixed + each)}'` would do."
         )
-    return None if exact else rank
+    return rank, max(min(machine.here.threads, (machine.budget - fixed) // (each + 2**24)), 1)
 
 
 def _plan(

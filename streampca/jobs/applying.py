@@ -9,8 +9,9 @@ from typing import Any
 from streampca.core.blocks import Block
 from streampca.core.limits import Limits
 from streampca.core.scoring import Scorer, score_dtype
+from streampca.core.threads import no_result
 from streampca.engine.division import divide_for_output
-from streampca.engine.graph import Runner, no_result
+from streampca.engine.graph import Runner
 from streampca.jobs import inputs, scoring
 from streampca.jobs.learning import new_rows
 from streampca.jobs.result import Result

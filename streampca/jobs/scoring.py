@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import asdict, dataclass, replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
-from streampca.core.blocks import Block
+from streampca.core import threads
+from streampca.core.blocks import Block, joined
 from streampca.core.limits import Limits
 from streampca.core.model import Model
-from streampca.core.scoring import Scorer, score_dtype
+from streampca.core.scoring import Scorer, pieces, score_dtype
 from streampca.core.statistics import PROFILE_POINTS, Gatherer, Statistics
 from streampca.engine.division import Pass, divide_for_output
 from streampca.engine.graph import Runner
@@ -30,23 +32,27 @@ ERROR_ARRAYS = ("squared_error", "t2")
 @dataclass(frozen=True)
 class _Work:
     scorer: Scorer
-    scores: results.Target | None
-    errors: list[results.Target]
+    targets: dict[str, results.Target]
     gather: Gatherer
 
     def __call__(self, block: Block, start: int) -> Statistics | None:
+        spans = pieces(block, self.scorer.model.components.shape)
+        parts = threads.fold(
+            lambda span: [self._piece(block[span], start + span.start)], spans, list.__add__
+        )
+        for name, target in self.targets.items():
+            target.write(start, joined([values[name] for values, _ in parts], 0))
+        return reduce(_merge, (statistics for _, statistics in parts))
+
+    def _piece(self, block: Block, start: int) -> tuple[dict[str, np.ndarray], Statistics | None]:
         scorer = self.scorer
-        if not self.errors:
-            assert self.scores is not None
-            self.scores.write(start, scorer.project(block, start))
-            return None
+        if "t2" not in self.targets:
+            return {"scores": scorer.project(block, start)}, None
         scored = scorer.score(block, start)
-        t2 = scorer.t2_of(scored.scores)
-        if self.scores is not None:
-            self.scores.write(start, scorer.finish(scored.scores, block.dtype))
-        for target, values in zip(self.errors, (scored.errors, t2), strict=True):
-            target.write(start, values)
-        return self.gather(block, scored, t2, start)
+        values = {"squared_error": scored.errors, "t2": scorer.t2_of(scored.scores)}
+        if "scores" in self.targets:
+            values["scores"] = scorer.finish(scored.scores, block.dtype)
+        return values, self.gather(block, scored, values["t2"], start)
 
 
 def _merge(a: Statistics | None, b: Statistics | None) -> Statistics | None:
@@ -134,17 +140,15 @@ def score(
         if name
     ]
     scorer, components = Scorer(model), Axes((k,), ("component",), {}, True)
-    scores_target, error_targets = None, []
+    targets = {}
     if scores:
-        scores_target = groups[0].array(
+        targets["scores"] = groups[0].array(
             "scores", samples, chunk, components, score_dtype(rows.dtype)
         )
-    if errors:
-        error_targets = [
-            groups[-1].array(name, samples, chunk, None, np.float64) for name in ERROR_ARRAYS
-        ]
+    for name in ERROR_ARRAYS if errors else ():
+        targets[name] = groups[-1].array(name, samples, chunk, None, np.float64)
     gather = Gatherer(scorer, rows.shape[0], rows.features.picture(PROFILE_POINTS).ravel())
-    work = _Work(scorer, scores_target, error_targets, gather)
+    work = _Work(scorer, targets, gather)
     checkpoints = outputs.checkpoints(scope) if scope else None
     runner = Runner(
         rows,

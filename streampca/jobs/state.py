@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from streampca.core.forms import Factor, Scatter
 from streampca.core.missing import BadValue
 from streampca.core.options import SHAPING, Options, check_weights
 from streampca.core.scoring import Scorer
@@ -103,7 +102,7 @@ class State:
 
     def add(self, data: Any, weights: Any) -> None:
         """Take in a batch, or leave everything as it was."""
-        if not self.stream.planned:
+        if not self.stream.threads:
             self._plan()
         if self.is_block(data):
             _feed(self.stream, data, _weights(weights, (len(data),)), 0)
@@ -127,20 +126,16 @@ class State:
     def _feed_rows(self, stream: Stream, rows: Rows, weights: np.ndarray | None) -> None:
         if not rows.shape[0]:
             return
-        cuts = divide(rows, Machine.current(self.options.memory), 0, Needs()).cuts
+        division = divide(rows, Machine.current(self.options.memory), 0, Needs())
         with rows.placing_errors():
-            for a, b in pairwise(cuts.tolist()):
+            for a, b in pairwise(division.cuts.tolist()):
                 _feed(stream, rows.read(0, a, b), None if weights is None else weights[a:b], a)
 
     def _plan(self) -> None:
         """Before the first batch: settle whether the stream can be kept exact."""
         stream, options = self.stream, self.options
         check_extensible(summary := stream.folded)
-        if isinstance(summary.form, Factor) and summary.form.rank:
-            stream.rank = summary.form.rank
-        elif not isinstance(summary.form, Scatter):
-            stream.rank = plan_stream(len(summary.seen), options, Machine.current(options.memory))
-        stream.planned = True
+        stream.rank, stream.threads = plan_stream(summary, options, Machine.current(options.memory))
 
     def with_options(self, options: Options) -> State:
         """The same rows, after set_params."""

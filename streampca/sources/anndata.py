@@ -78,8 +78,8 @@ class SparseSource(Source):
         from scipy.sparse import csr_array
 
         ends = np.asarray(self.indptr[int(start) : int(stop) + 1])
-        span = slice(int(ends[0]), int(ends[-1]))
-        data, indices = self.data[span], self.indices[span]
+        box = (slice(int(ends[0]), int(ends[-1])),)
+        data, indices = self.data[box], self.indices[box]
         ends = (ends - ends[0]).astype(np.result_type(indices.dtype, np.int32))
         shape = (stop - start, self.shape[not self.by_column])
         lines = csr_array((data.astype(self.dtype, copy=False), indices, ends), shape=shape)

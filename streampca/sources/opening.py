@@ -5,6 +5,7 @@ from __future__ import annotations
 import glob
 import os
 import re
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -176,6 +177,10 @@ def _adapt(data: Any, variable: str | None) -> Source:
         from streampca.sources.zarr_source import from_node
 
         return from_node(data, variable, None, None)
+    if library == "dask" and hasattr(data, "chunks") and "zarr" in sys.modules:
+        from streampca.sources.zarr_source import behind
+
+        return behind(data) or from_array(data)
     if library == "xarray":
         from streampca.sources.labelled import from_xarray
 

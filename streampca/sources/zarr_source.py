@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import json
-import math
 import re
 import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,7 @@ from zarr.storage import FsspecStore, LocalStore, WrapperStore, ZipStore
 from streampca.core.blocks import Block
 from streampca.errors import InputError
 from streampca.location import Location
-from streampca.sources import anndata, zarr_io
+from streampca.sources import anndata
 from streampca.sources.axes import Coordinate
 from streampca.sources.base import (
     ZARR_METADATA,
@@ -31,6 +30,7 @@ from streampca.sources.base import (
     stamp,
 )
 from streampca.sources.packing import Packing
+from streampca.sources.zarr_io import Reader
 
 #: The attribute in which streampca's own outputs keep their state, as JSON.
 STATE = "streampca"
@@ -38,11 +38,22 @@ STATE = "streampca"
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class ZarrSource(Source):
-    array: zarr.Array
-    group: zarr.Group | None  # Where its coordinates are.
+    reader: Reader
+    group: zarr.Group | None = None  # Where its coordinates are.
+
+    @classmethod
+    def of(cls, array: zarr.Array, name: str, **rest: Any) -> ZarrSource:
+        reader = Reader(array, name)
+        facts: dict[str, Any] = {"shape": array.shape, "dtype": array.dtype, "chunks": array.chunks}
+        needed = max(2 * reader.chunk_bytes, 2**24)
+        return cls(name=name, reader=reader, chunk_bytes=needed, **facts, **rest)
+
+    @property
+    def array(self) -> zarr.Array:
+        return self.reader.array
 
     def read(self, box: Box) -> Block:
-        return zarr_io.read(self.array, box, self.name)
+        return self.reader[box]
 
     def coordinates(self, axes: Sequence[int]) -> dict[str, Coordinate]:
         if self.group is None:
@@ -168,26 +179,36 @@ def from_node(
             f"{name} is not complete: the job that writes it has not finished. Run it again."
         )
     if anndata.is_sparse(node):
-        return anndata.from_sparse(node, group, name, location, variable)
+        source = anndata.from_sparse(node, group, name, location, variable)
+        data, indices = (Reader(node[key], f"{name}/{key}") for key in ("data", "indices"))
+        return replace(source, data=data, indices=indices)
     attrs, dims = dict(node.attrs), _dims(node)
     if group is not None and anndata.is_anndata(group):
         dims = anndata.dims_of(group, node.shape)
     if "_ARRAY_DIMENSIONS" in attrs and node.metadata.zarr_format == 2:
         attrs["_FillValue"] = node.fill_value  # That is where xarray keeps the code in format 2.
-    return ZarrSource(
-        name=name,
-        array=zarr_io.for_reading(node),
+    return ZarrSource.of(
+        node,
+        name,
         group=group,
-        shape=node.shape,
-        dtype=node.dtype,
-        chunks=node.chunks,
-        chunk_bytes=max(2 * math.prod(node.chunks) * node.dtype.itemsize, 2**24),
         dims=dims,
         packing=Packing.of(attrs, node.dtype),
         location=location,
         variable=variable,
         unwritten="error",
     )
+
+
+def behind(lazy: Any) -> ZarrSource | None:
+    """The array that a Dask array reads, if it does nothing else. It is faster without Dask."""
+    layers = getattr(lazy.__dask_graph__(), "layers", {})
+    original = f"original-{lazy.name}"
+    if not lazy.name.startswith("from-zarr-") or layers.keys() != {lazy.name, original}:
+        return None
+    array = layers[original].get(original)
+    if not isinstance(array, zarr.Array) or array.shape != lazy.shape:
+        return None
+    return ZarrSource.of(array, "X")
 
 
 def _locate(node: Any) -> Location | None:

@@ -1,0 +1,153 @@
+"""The products of a block with a model: scores, residuals and reconstructions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from streampca.core import sparse
+from streampca.core.blocks import Block, dense, is_sparse, shifted_tiles, tile_rows
+from streampca.core.model import Model
+
+# How many times the least variance a squared mean may be, and still be taken off after the
+# product. The scores then lose about 1e-5 of that component's deviation in float32, or 1e-12.
+_MEAN_WITHIN = {np.float32: 1e4, np.float64: 1e8}
+
+
+@dataclass(frozen=True)
+class Scored:
+    """Results for one block. A skipped row has NaN throughout and is in none of the sums."""
+
+    scores: np.ndarray  # (rows, k), not whitened
+    errors: np.ndarray  # (rows,) squared distance from the reconstruction
+    feature_errors: np.ndarray  # (features in use,) sum of squared residuals
+    feature_sums: np.ndarray  # (features in use,) sum of the centred, scaled rows
+
+
+def scoring_rows(width: int, k: int) -> int:
+    """Rows in a tile: half the usual, for two buffers, or enough to repay reading the model."""
+    return max(tile_rows(width) // 2, min(2 * k, 512))
+
+
+class Products:
+    """A model's arrays in one precision. Blocks hold only the features in use, and no gaps."""
+
+    def __init__(self, model: Model, precision: Any) -> None:
+        self.model, self.precision = model, precision
+        self.centre, scaling = model.in_use(model.centre), model.in_use(model.scaling)
+        self.scaling = scaling if (scaling != 1).any() else None
+        self.complete = len(model.variances) == len(scaling)
+
+    @cached_property
+    def components(self) -> np.ndarray:
+        return self.model.in_use(self.model.components).astype(self.precision, copy=False)
+
+    @cached_property
+    def _forward(self) -> tuple[np.ndarray | None, np.ndarray, np.ndarray]:
+        """`(shift, axes, offset)` such that the scores are `(block - shift) @ axes - offset`."""
+        scaling = 1 if self.scaling is None else self.scaling
+        axes = self.components
+        if self.scaling is not None:
+            axes = (self.model.in_use(self.model.components) * scaling).astype(self.precision)
+        size, least = np.square(self.centre * scaling).sum(), self.model.variances[-1]
+        # Without a shift, a block is multiplied where it lies.
+        shift = None if size < _MEAN_WITHIN[self.precision] * least else self._shift
+        rest = self.centre if shift is None else self.centre - shift
+        return shift, axes.T, np.einsum("ij,j->i", axes, rest).astype(self.precision)
+
+    @cached_property
+    def _shift(self) -> np.ndarray:
+        return self.centre.astype(self.precision, copy=False)
+
+    @cached_property
+    def _backward(self) -> np.ndarray:
+        """The mean rides along as one more component, which saves a pass over the result."""
+        model = self.model
+        axes = np.vstack([model.components, model.centre], dtype=self.precision)
+        if model.whiten:
+            axes[:-1] *= np.sqrt(model.variances)[:, None]
+        if self.scaling is not None:
+            axes[:-1] /= np.where(model.scaling > 0, model.scaling, np.inf)
+        return axes
+
+    def project(self, block: Block) -> np.ndarray:
+        if is_sparse(block):
+            return self._sparse_rows(block)[2]
+        shift, axes, offset = self._forward
+        if shift is None and block.dtype == self.precision:
+            scores = block @ axes
+        else:
+            scores = np.empty((len(block), len(offset)), self.precision)
+            for span, tile in self._tiles(block, shift):
+                np.matmul(tile, axes, out=scores[span])
+        scores -= offset
+        return scores
+
+    def reconstruct(self, scores: Block) -> np.ndarray:
+        """From scores as users have them to all features, in the input's units."""
+        rows = np.ones((scores.shape[0], len(self._backward)), self.precision)
+        rows[:, :-1] = dense(scores)
+        return rows @ self._backward
+
+    def score(self, block: Block, by_residual: bool = False) -> Scored:
+        """A sparse block's errors are differences of norms, unless they are asked `by_residual`."""
+        if is_sparse(block) and not by_residual:
+            return self._score_sparse(block)
+        (height, width), components, precision = block.shape, self.components, self.precision
+        scores, squared = np.empty((height, len(components)), precision), np.zeros(height)
+        feature_errors, feature_sums = np.zeros(width), np.zeros(width)
+        # With one component, matmul would not reach BLAS.
+        expand, fitted = np.multiply if len(components) == 1 else np.matmul, None
+        for span, z in self._tiles(block, self._shift):
+            if self._remainder is not None:
+                z -= self._remainder
+            if self.scaling is not None:
+                z *= self.scaling.astype(precision, copy=False)
+            np.matmul(z, components.T, out=scores[span])
+            feature_sums += np.ones(len(z), precision) @ z
+            if not self.complete:
+                # The residual itself: a difference of squared norms would lose a small error.
+                fitted = np.empty_like(z) if fitted is None else fitted[: len(z)]
+                z -= expand(scores[span], components, out=fitted)
+                z *= z
+                squared[span] = z @ np.ones(width, precision)
+                feature_errors += np.ones(len(z), precision) @ z
+        return Scored(scores, squared, feature_errors, feature_sums)
+
+    @cached_property
+    def _remainder(self) -> np.ndarray | None:
+        """What rounding cut from the mean, if the mean so dwarfs the spread that it matters."""
+        lost, model = self.centre - self._shift, self.model
+        spread = min(model.variances[-1], model.residual_variances[0] or np.inf)
+        matters = np.square(lost * model.in_use(model.scaling)).sum() > 1e-11 * spread
+        return lost.astype(self.precision) if matters else None
+
+    def _tiles(self, block: Block, shift: np.ndarray | None) -> Iterator[tuple[slice, np.ndarray]]:
+        rows = scoring_rows(block.shape[1], len(self.model.variances))
+        return shifted_tiles(block, shift, self.precision, rows)
+
+    def _sparse_rows(self, block: Block) -> tuple[Block, np.ndarray, np.ndarray]:
+        """The fitted space's rows as `y - rest`, with `y` as sparse as the block; the scores."""
+        y, shift = sparse.shifted(block, self.centre)
+        rest = self.centre - shift
+        if self.scaling is not None:
+            y.data *= self.scaling[y.indices]
+            rest *= self.scaling
+        return y, rest, y @ np.ascontiguousarray(self.components.T) - self.components @ rest
+
+    def _score_sparse(self, block: Block) -> Scored:
+        (height, width), components = block.shape, self.components
+        y, rest, scores = self._sparse_rows(block)
+        sums = np.ones(height) @ y - height * rest
+        if self.complete:
+            return Scored(scores, np.zeros(height), np.zeros(width), sums)
+        stored = sparse.with_data(y, y.data * (y.data - 2 * rest[y.indices]))
+        squared = stored @ np.ones(width) + rest @ rest - np.einsum("ij,ij->i", scores, scores)
+        cross = scores.T @ y - np.outer(scores.sum(axis=0), rest)
+        fitted = (components * (2 * cross - scores.T @ scores @ components)).sum(axis=0)
+        feature_errors = np.maximum(np.ones(height) @ stored + height * rest**2 - fitted, 0)
+        return Scored(scores, squared, feature_errors, sums)
