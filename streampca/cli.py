@@ -2,33 +2,25 @@
 
 from __future__ import annotations
 
-import ast
 import json
 import os
-import re
-import shlex
 import signal
 import sys
-import tomllib
 from typing import Any
 
 import click
 
 from streampca import console, jobs
 from streampca.errors import BusyError, InputError
+from streampca.flags import flag_for, in_flags, parse, read_config
 from streampca.jobs.settings import FIELDS, TAKES
-from streampca.location import redact
 from streampca.version import __version__
 
 # Each command's argument, its paths, and its help.
-_MODEL, _NEW_MODEL = (
-    ("model", "FILE", "The model to use."),
-    ("model", "FILE", "The model to write."),
-)
-_FOLDER, _GROUP = (
-    ("out", "DIR", "The folder to write."),
-    ("out", "ZARR", "The Zarr group to write."),
-)
+_MODEL = ("model", "FILE", "The model to use.")
+_NEW_MODEL = ("model", "FILE", "The model to write.")
+_FOLDER = ("out", "DIR", "The folder to write.")
+_GROUP = ("out", "ZARR", "The Zarr group to write.")
 _COMMANDS: dict[str, tuple[str | None, list[tuple[str, str, str]], str]] = {
     "demo": (None, [_FOLDER], "Make sample data and run the chain on it."),
     "run": ("SOURCE...", [_FOLDER], "Fit, project and report; a rerun does only what is needed."),
@@ -40,64 +32,6 @@ _COMMANDS: dict[str, tuple[str | None, list[tuple[str, str, str]], str]] = {
     "report": ("SOURCE...", [_MODEL, _FOLDER], "Report how well a model describes some data."),
     "info": ("FILE|SOURCE...", [], "Show what is understood of a model or a source."),
 }
-_LISTS = ("sample_axes", "columns")
-_TEXTS = ("variable", "scheduler", "rows", "feature_weights", "memory")
-
-
-def _parse(name: str, text: Any) -> Any:
-    """A flag's text as the value that Python callers would pass. The jobs check it."""
-    if not isinstance(text, str) or name in _TEXTS:
-        return text
-    if name in _LISTS:
-        return [_parse("", item.strip()) for item in text.split(",")]
-    for kind in (int, float) if name else (int,):
-        try:
-            return kind(text)
-        except ValueError:
-            pass
-    return None if text == "all" and name == "n_components" else text
-
-
-def _flag(name: str) -> click.Option:
-    entry, flag = FIELDS[name], "--" + name.replace("_", "-")
-    text, choices = entry.metadata["help"], entry.metadata["choices"]
-    if isinstance(entry.default, bool):
-        return click.Option([f"{flag}/--no-{flag[2:]}"], default=None, help=text)
-    flags = ["-k", flag] if name == "n_components" else [flag]
-    return click.Option(flags, metavar="|".join(choices) or name.split("_")[-1].upper(), help=text)
-
-
-def _config(path: str, job: str) -> dict[str, Any]:
-    """The keys of a TOML file that this job takes. One file can serve several jobs."""
-    try:
-        with open(path, encoding="utf-8-sig") as file:
-            values = {
-                key.replace("-", "_"): value for key, value in tomllib.loads(file.read()).items()
-            }
-    except (OSError, ValueError) as error:
-        raise InputError(f"The config {path} cannot be read: {error}") from None
-    paths = ("source", "model", "out")
-    if unknown := sorted(values.keys() - {*FIELDS, *paths, "latitude_weights"}):
-        raise InputError(
-            f"The config {path} has the unknown key {unknown[0]!r}. "
-            f"The keys are: {', '.join((*paths, *FIELDS))}."
-        )
-    for key in values.keys() & set(paths):
-        if not all(
-            isinstance(v, str)
-            for v in (
-                values[key] if key == "source" and isinstance(values[key], list) else [values[key]]
-            )
-        ):
-            raise InputError(f"The config {path} has {key} = {values[key]}. Give a path in quotes.")
-    if not isinstance(latitude := values.pop("latitude_weights", False), bool):
-        raise InputError(
-            f"The config {path} has latitude_weights = {latitude!r}. Give true or false."
-        )
-    if latitude:
-        values["feature_weights"] = "latitude"
-    wanted = {*TAKES[job], "source", *(path[0] for path in _COMMANDS[job][1])}
-    return {k: v if k in paths else _parse(k, v) for k, v in values.items() if k in wanted}
 
 
 def _execute(job: str, flags: dict[str, Any]) -> int:
@@ -106,25 +40,19 @@ def _execute(job: str, flags: dict[str, Any]) -> int:
         if flags["feature_weights"]:
             raise InputError("Give --latitude-weights or --feature-weights, not both.")
         flags["feature_weights"] = "latitude"
-    values = _config(config, job) if config else {}
-    values |= {
-        k: _parse(k, v) if k in FIELDS else v for k, v in flags.items() if v not in (None, ())
-    }
     argument, paths, _ = _COMMANDS[job]
     needed = {"source": argument} | {name: f"--{name}" for name, _, _ in paths}
-    if job != "demo" and (
-        lacking := [shown for name, shown in needed.items() if name not in values]
-    ):
-        raise click.UsageError(
-            f"Missing {' and '.join(map(str, lacking))}.", click.get_current_context()
-        )
+    stored = read_config(config) if config else {}
+    values = {k: v for k, v in stored.items() if k in needed or k in TAKES[job]}
+    given = {k: v for k, v in flags.items() if v not in (None, ())}
+    values |= {k: parse(k, v) if k in FIELDS else v for k, v in given.items()}
+    lacking = [str(shown) for name, shown in needed.items() if name not in values]
+    if lacking and job != "demo":
+        raise click.UsageError(f"Missing {' and '.join(lacking)}.", click.get_current_context())
     with console.showing_progress(quiet):
         result = getattr(jobs, job)(*([values.pop("source")] if argument else []), **values)
-    facts = (
-        result
-        if isinstance(result, dict)
-        else {k: v for k, v in vars(result).items() if k != "report"}
-    )
+    facts = result if isinstance(result, dict) else vars(result)
+    facts = {key: value for key, value in facts.items() if key != "report"}
     click.echo(json.dumps(facts) if as_json else console.summary(facts))
     return 3 if facts.get("failed_gates") else 0
 
@@ -133,13 +61,10 @@ def _command(job: str) -> click.Command:
     argument, paths, text = _COMMANDS[job]
     params: list[click.Parameter] = []
     if argument:
-        params.append(
-            click.Argument(
-                ["source"], nargs=-1 if "..." in argument else 1, required=False, metavar=argument
-            )
-        )
+        count = -1 if "..." in argument else 1
+        params.append(click.Argument(["source"], nargs=count, required=False, metavar=argument))
     params += [click.Option([f"--{name}"], metavar=kind, help=about) for name, kind, about in paths]
-    params += map(_flag, TAKES[job])
+    params += map(flag_for, TAKES[job])
     switches = {"json": "Print one JSON summary.", "quiet": "Show no progress."}
     if "feature_weights" in TAKES[job]:
         switches = {"latitude-weights": "Weight the features by sqrt(cos(latitude))."} | switches
@@ -153,24 +78,6 @@ def _command(job: str) -> click.Command:
     return click.Command(
         job, params=params, help=text, callback=lambda **flags: _execute(job, flags)
     )
-
-
-def _as_flag(match: re.Match[str]) -> str:
-    name, value = match.groups()
-    if name not in FIELDS:
-        return match[0]
-    flag = "-k" if name == "n_components" else "--" + name.replace("_", "-")
-    try:
-        parsed = ast.literal_eval(value or "")
-    except (ValueError, SyntaxError):
-        return f"{flag} {value or ''}".strip()
-    items = parsed if isinstance(parsed, list | tuple) else [parsed]
-    return f"{flag} {shlex.quote(','.join(map(str, items)))}"
-
-
-def in_flags(message: str) -> str:
-    """A message with its `name=value` options spelled as flags."""
-    return redact(re.sub(r"`(\w+)(?:=([^`]*))?`", _as_flag, message))
 
 
 def run(arguments: list[str] | None = None) -> int:

@@ -15,12 +15,13 @@ from sklearn.exceptions import NotFittedError
 from streampca.core import derived
 from streampca.core.options import Options
 from streampca.core.scoring import Scorer
+from streampca.core.summary import Summary
 from streampca.errors import InputError
 from streampca.jobs import transforming
 from streampca.jobs.state import State
 from streampca.location import Location, PathLike
 from streampca.storage import model_file
-from streampca.storage.model_file import Fit
+from streampca.storage.fit import Fit
 
 _NAMES = tuple(entry.name for entry in fields(Options))
 _parameters = attrgetter(*_NAMES)
@@ -250,7 +251,7 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
     @property
     def scale_(self) -> np.ndarray:
         """What `standardize` divides each feature by; otherwise ones."""
-        return self._per_feature(derived.scale, 1.0)
+        return self._per_feature(Summary.scale, 1.0)
 
     @property
     def feature_mask_(self) -> np.ndarray:

@@ -15,8 +15,9 @@ from streampca import AccuracyWarning, IncrementalPCA, InputError
 from streampca.core import krylov
 from streampca.core.forms import Factor, Scatter
 from streampca.core.options import Options
-from streampca.core.summarize import Recipe, summarize
+from streampca.core.summarize import summarize
 from streampca.core.summary import merge
+from streampca.core.sums import Recipe
 from streampca.engine import plan
 from tests.reference import (
     assert_agrees,

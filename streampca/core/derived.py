@@ -20,10 +20,6 @@ def variance(summary: Summary, options: Options) -> np.ndarray:
     return summary.squares / (summary.weight or 1)
 
 
-def scale(summary: Summary, options: Options) -> np.ndarray:
-    return summary.scale(options)
-
-
 def per_feature(
     quantity: Callable[[Summary, Options], np.ndarray],
     summary: Summary,
@@ -36,11 +32,7 @@ def per_feature(
 
 
 def sample_covariance(summary: Summary, options: Options, width: int) -> np.ndarray:
-    form = (
-        summary.as_scatter().form
-        if len(summary.seen) <= 2**14 or isinstance(summary.form, Scatter)
-        else None
-    )
+    form = summary.as_scatter().form if len(summary.seen) <= 2**14 else summary.form
     if not isinstance(form, Scatter):
         raise AttributeError(
             "This model kept only part of the covariance. Fit with solver='covariance' to have "

@@ -9,11 +9,12 @@ from dataclasses import replace
 import numpy as np
 
 from streampca.core import linalg
+from streampca.core.accuracy import allowed_errors
+from streampca.core.counting import check_solvable, component_count
 from streampca.core.forms import Product, Spectrum
 from streampca.core.options import Options
-from streampca.core.spectrum import allowed_errors, check_solvable, component_count
-from streampca.core.summarize import ROUNDING
 from streampca.core.summary import Summary
+from streampca.core.sums import ROUNDING
 from streampca.errors import InputError
 
 log = logging.getLogger("streampca")

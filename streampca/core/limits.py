@@ -59,4 +59,4 @@ def carried_over(limits: Limits, earlier: Model, later: Model) -> Limits:
 
 def _for_new_rows(error: float, model: Model) -> float:
     # An error at the level of rounding is no alarm, even if training had none at all.
-    return float(max(error * model.optimism, (10 * model.floor) ** 2 * model.total_variance))
+    return float(max(error * model.optimism, model.negligible_error))

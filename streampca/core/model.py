@@ -63,6 +63,11 @@ class Model:
         return np.divide(1, np.sqrt(self.variances), out=np.zeros(len(signal)), where=signal)
 
     @property
+    def negligible_error(self) -> float:
+        """A squared error that rounding alone could cause."""
+        return (10 * self.floor) ** 2 * self.total_variance
+
+    @property
     def variance_ratios(self) -> np.ndarray:
         return self.variances / (self.total_variance or 1.0)
 

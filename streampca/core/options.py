@@ -96,6 +96,8 @@ class Options:
         ]
 
 
+#: What rows without a stored chunk can mean.
+UNWRITTEN = ("error", "fill", "skip")
 #: Summaries can be merged or extended only if they agree on these.
 SHAPING = ("center", "standardize", "missing", "columns", "feature_weights", "half_life")
 

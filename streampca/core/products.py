@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from streampca.core import sparse
-from streampca.core.blocks import Block, dense, is_sparse, shifted_tiles, tile_rows
+from streampca.core import sparse, threads
+from streampca.core.blocks import Block, dense, is_sparse, shifted_tiles
 from streampca.core.model import Model
 
 # How many times the least variance a squared mean may be, and still be taken off after the
@@ -28,9 +28,23 @@ class Scored:
     feature_sums: np.ndarray  # (features in use,) sum of the centred, scaled rows
 
 
-def scoring_rows(width: int, k: int) -> int:
-    """Rows in a tile: half the usual, for two buffers, or enough to repay reading the model."""
-    return max(tile_rows(width) // 2, min(2 * k, 512))
+#: The most values in a tile. Wider rows are taken a strip of columns at a time.
+TILE_VALUES = 2**20
+_ROWS = 512
+
+
+def pieces(height: int, model_shape: tuple[int, ...]) -> list[slice]:
+    """All the rows of a block, or those of a very large one in parts that threads can share."""
+    k, width = model_shape
+    rows = max(2**21 // width, min(max(2 * k, 192), 512))  # Enough to repay reading the model.
+    return threads.spans(height, rows if height > rows and height * width > 2**22 else height + 1)
+
+
+def _strips(height: int, width: int) -> list[slice]:
+    rows = min(height, _ROWS)
+    if rows * width <= TILE_VALUES:
+        return [slice(0, width)]
+    return threads.spans(width, TILE_VALUES // 4 // rows)
 
 
 class Products:
@@ -81,41 +95,54 @@ class Products:
         if shift is None and block.dtype == self.precision:
             scores = block @ axes
         else:
-            scores = np.empty((len(block), len(offset)), self.precision)
-            for span, tile in self._tiles(block, shift):
-                np.matmul(tile, axes, out=scores[span])
+            scores = np.empty((block.shape[0], len(offset)), self.precision)
+            for span, strip, tile in self._tiles(block, shift):
+                if strip.start:
+                    scores[span] += tile @ axes[strip]
+                else:
+                    np.matmul(tile, axes[strip], out=scores[span])
         scores -= offset
         return scores
 
-    def reconstruct(self, scores: Block) -> np.ndarray:
+    def reconstruct(self, scores: Block, dtype: np.dtype) -> np.ndarray:
         """From scores as users have them to all features, in the input's units."""
-        rows = np.ones((scores.shape[0], len(self._backward)), self.precision)
-        rows[:, :-1] = dense(scores)
-        return rows @ self._backward
+        axes, scores = self._backward, dense(scores)
+        result = np.empty((len(scores), axes.shape[1]), dtype)
+
+        def piece(span: slice) -> None:
+            rows = np.ones((span.stop - span.start, len(axes)), self.precision)
+            rows[:, :-1] = scores[span]
+            np.matmul(rows, axes, out=result[span])
+
+        threads.fold(piece, pieces(len(scores), axes.shape))
+        return result
 
     def score(self, block: Block, by_residual: bool = False) -> Scored:
         """A sparse block's errors are differences of norms, unless they are asked `by_residual`."""
         if is_sparse(block) and not by_residual:
             return self._score_sparse(block)
         (height, width), components, precision = block.shape, self.components, self.precision
-        scores, squared = np.empty((height, len(components)), precision), np.zeros(height)
-        feature_errors, feature_sums = np.zeros(width), np.zeros(width)
+        # A strip's residuals need the scores of the whole row, so those are then taken first.
+        whole = len(_strips(height, width)) == 1
+        scores = np.empty((height, len(components)), precision) if whole else self.project(block)
+        squared, (feature_errors, feature_sums) = np.zeros(height), np.zeros((2, width))
         # With one component, matmul would not reach BLAS.
-        expand, fitted = np.multiply if len(components) == 1 else np.matmul, None
-        for span, z in self._tiles(block, self._shift):
+        expand, fitted = np.multiply if len(components) == 1 else np.matmul, np.empty(0)
+        for span, strip, z in self._tiles(block, self._shift):
             if self._remainder is not None:
-                z -= self._remainder
+                z -= self._remainder[strip]
             if self.scaling is not None:
-                z *= self.scaling.astype(precision, copy=False)
-            np.matmul(z, components.T, out=scores[span])
-            feature_sums += np.ones(len(z), precision) @ z
+                z *= self.scaling[strip].astype(precision, copy=False)
+            if whole:
+                np.matmul(z, components.T, out=scores[span])
+            feature_sums[strip] += np.ones(len(z), precision) @ z
             if not self.complete:
                 # The residual itself: a difference of squared norms would lose a small error.
-                fitted = np.empty_like(z) if fitted is None else fitted[: len(z)]
-                z -= expand(scores[span], components, out=fitted)
+                fitted = fitted if fitted.shape == z.shape else np.empty_like(z)
+                z -= expand(scores[span], components[:, strip], out=fitted)
                 z *= z
-                squared[span] = z @ np.ones(width, precision)
-                feature_errors += np.ones(len(z), precision) @ z
+                squared[span] += z @ np.ones(z.shape[1], precision)
+                feature_errors[strip] += np.ones(len(z), precision) @ z
         return Scored(scores, squared, feature_errors, feature_sums)
 
     @cached_property
@@ -126,9 +153,16 @@ class Products:
         matters = np.square(lost * model.in_use(model.scaling)).sum() > 1e-11 * spread
         return lost.astype(self.precision) if matters else None
 
-    def _tiles(self, block: Block, shift: np.ndarray | None) -> Iterator[tuple[slice, np.ndarray]]:
-        rows = scoring_rows(block.shape[1], len(self.model.variances))
-        return shifted_tiles(block, shift, self.precision, rows)
+    def _tiles(
+        self, block: Block, shift: np.ndarray | None
+    ) -> Iterator[tuple[slice, slice, np.ndarray]]:
+        """Each tile of `block - shift`, with its rows and its columns."""
+        strips, rows = _strips(*block.shape), min(max(2**18 // block.shape[1], _ROWS), 4096)
+        for strip in strips:
+            part = block if len(strips) == 1 else block[:, strip]
+            part_shift = None if shift is None else shift[strip]
+            for span, tile in shifted_tiles(part, part_shift, self.precision, rows):
+                yield span, strip, tile
 
     def _sparse_rows(self, block: Block) -> tuple[Block, np.ndarray, np.ndarray]:
         """The fitted space's rows as `y - rest`, with `y` as sparse as the block; the scores."""

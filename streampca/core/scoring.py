@@ -8,7 +8,7 @@ from streampca.core import missing, threads
 from streampca.core.blocks import Block, dense, is_coarse, is_sparse, tile_rows
 from streampca.core.model import Model
 from streampca.core.options import Options
-from streampca.core.products import Products, Scored, scoring_rows
+from streampca.core.products import Products, Scored
 
 # A squared error below this share of its row's squared norm is redone more carefully.
 _RESOLVED = 1e-5
@@ -16,13 +16,6 @@ _RESOLVED = 1e-5
 
 def score_dtype(dtype: np.dtype) -> np.dtype:
     return np.dtype(np.float32 if is_coarse(dtype) else np.float64)
-
-
-def pieces(block: Block, model_shape: tuple[int, ...]) -> list[slice]:
-    """All the rows of a block, or those of a very large one in parts that threads can share."""
-    (k, width), height = model_shape, block.shape[0]
-    rows = max(2**21 // width, scoring_rows(width, k))
-    return threads.spans(height, rows if height > 2 * rows and not is_sparse(block) else height + 1)
 
 
 class Scorer:
@@ -83,8 +76,7 @@ class Scorer:
 
     def reconstruct(self, scores: Block, start: int = 0) -> np.ndarray:
         """Rows in the input's units, with NaN at features that are not in use."""
-        rows = self._for(scores).reconstruct(scores)
-        return rows.astype(score_dtype(scores.dtype), copy=False)
+        return self._for(scores).reconstruct(scores, score_dtype(scores.dtype))
 
     def fitted_space(self, block: Block) -> np.ndarray:
         """A few rows, centred and scaled in float64, with gaps at the mean."""

@@ -9,8 +9,9 @@ import numpy as np
 from streampca.core.blocks import Block, is_sparse, joined
 from streampca.core.forms import Factor, Scatter
 from streampca.core.options import Options
-from streampca.core.summarize import ROUNDING, Recipe, summarize
+from streampca.core.summarize import summarize
 from streampca.core.summary import Summary, merge
+from streampca.core.sums import ROUNDING, Recipe
 from streampca.core.threads import allowing
 
 

@@ -54,6 +54,10 @@ class Summary:
         """The most components there can be. A whole-number weight counts as repeated rows."""
         return min(max(self.used, int(self.count)), int(self.seen.sum()))
 
+    @property
+    def truncated(self) -> bool:
+        return isinstance(self.form, Factor) and bool(self.form.dropped.any())
+
     def scale(self, options: Options) -> np.ndarray:
         """What `standardize` divides by; 1 for a constant column."""
         if not options.standardize:
@@ -77,7 +81,7 @@ class Summary:
         return replace(self, form=form, rounding=self.rounding + rounding)
 
     def as_scatter(self) -> Summary:
-        if not isinstance(self.form, Factor) or self.form.dropped.any():
+        if not isinstance(self.form, Factor) or self.truncated:
             return self
         form, rounding = self.form.as_scatter()
         return replace(self, form=form, rounding=self.rounding + rounding)

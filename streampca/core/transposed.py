@@ -74,7 +74,7 @@ def prepare(
     if precision == "float32" and (options.standardize or not 1e-9 < spread.max(initial=0) < 1e9):
         precision = "float64"
     origin = origin.astype(np.result_type(block.dtype, precision))
-    z = np.subtract(block, origin, out=np.empty(block.shape, precision))
+    z = np.subtract(block, origin, out=np.empty_like(block, precision))
     if gaps is not None:
         z[gaps] = 0
     offset = weights.astype(precision) @ z / np.where(seen, totals, 1)

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from streampca.core.products import scoring_rows
+from streampca.core.products import TILE_VALUES
 from streampca.engine.machine import BASE_BYTES, Machine, format_bytes
 from streampca.errors import InputError
 from streampca.sources.base import distinct
@@ -115,7 +115,7 @@ def divide(rows: Rows, machine: Machine, side: int, needs: Needs) -> Pass:
     most = min(most, max(16 * BLOCK_BYTES // max(needs.output, 1), 1))  # Usable output chunks.
 
     # Small data is cut smaller, so that it still keeps several threads busy.
-    size = max(line, needs.output)
+    size = max(line, needs.output, 4 * line / rows.dtype.itemsize)  # Products widen the values.
     target = min(max(total * size / 16, BLOCK_BYTES / 8), BLOCK_BYTES) / size
     target = max(target, min(needs.worthwhile, 16 * BLOCK_BYTES / line), 64)
     cuts = _cuts(edges, max(int(min(target, most / 4)), 1), most)
@@ -152,7 +152,9 @@ def _cuts(edges: np.ndarray, target: int, most: int) -> np.ndarray:
     total = edges[-1]
     if total <= min(1.5 * target, most):
         return edges[[0, -1]]
-    marks = np.arange(0, total, max(target, total // len(edges)))
+    # An even number of equal blocks, so that the last does not leave a thread working alone.
+    count = min(2 * math.ceil(total / target / 2), len(edges))
+    marks = np.linspace(0, total, count, endpoint=False).astype(np.int64)
     cuts = distinct(np.append(edges[np.searchsorted(edges, marks)], total))
     if (long := np.flatnonzero(np.diff(cuts) > most)).size:
         cuts = np.union1d(cuts, edges[np.isin(np.searchsorted(cuts, edges, "right") - 1, long)])
@@ -179,12 +181,12 @@ def divide_for_output(
     if not rows.shape[0]:
         raise InputError(f"{rows.name} has no rows (n_samples=0), so there is nothing to score.")
     width, shape, (k, features) = rows.shape[1], rows.sample_shape, model_shape
-    model_bytes, tile = 8 * (k + 2) * features, scoring_rows(width, k) * (width == features)
+    model_bytes = 8 * (k + 2) * features
     # Threads that score dense rows share the model. Other tasks make copies of it.
     copies = 0 if machine.shares_memory and rows.density is None and width == features else 3
     needs = Needs(
         state=2**20 + 16 * width,
-        scratch=16 * width * min(tile, rows.shape[0]) + copies * model_bytes,
+        scratch=16 * min(TILE_VALUES, width * rows.shape[0]) + copies * model_bytes,
         output=output_bytes,
         shared=4 * model_bytes,
         worthwhile=min(2 * k, 512),

@@ -12,13 +12,15 @@ from typing import Any
 import numpy as np
 
 from streampca.core import krylov, transposed
+from streampca.core.accuracy import within_tolerance
 from streampca.core.blocks import Block, is_coarse
 from streampca.core.forms import Spectrum
 from streampca.core.missing import Census
 from streampca.core.options import Options
-from streampca.core.spectrum import decompose, within_tolerance
-from streampca.core.summarize import ROUNDING, Recipe, summarize
+from streampca.core.spectrum import decompose
+from streampca.core.summarize import summarize
 from streampca.core.summary import Summary, merge
+from streampca.core.sums import ROUNDING, Recipe
 from streampca.core.threads import one_blas_thread
 from streampca.engine.graph import Runner
 from streampca.engine.plan import LARGE, Plan
@@ -180,10 +182,12 @@ class _Solver:
     def _precision(self) -> str:
         """The least precision with which an early sample's spectrum would pass the check."""
         cuts, options, rows = self.plan.division.cuts, self.options, self.runner.rows
+        lines = min(max(4 * (options.count or 256), 256), 1024)
         # For small or sparse data a pass too many costs less than a sample.
-        if math.prod(rows.shape) < LARGE or rows.density is not None:
+        least = LARGE * min(lines, *rows.shape) ** 2 // 256**2
+        if math.prod(rows.shape) < max(least, LARGE) or rows.density is not None:
             return "float64"
-        sample = self._sample(min(max(4 * (options.count or 256), 256), 1024))
+        sample = self._sample(lines)
         width = len(sample.seen)
         pieces = max(len(cuts) - 1, cuts[-1] / Recipe().piece_rows(width))
         for precision in sorted({self.plan.precision, "float64"}):

@@ -11,7 +11,7 @@ import numpy as np
 
 from streampca.core import threads
 from streampca.core.blocks import Block, joined
-from streampca.core.scoring import pieces
+from streampca.core.products import pieces
 from streampca.engine.division import divide_for_output
 from streampca.engine.graph import Runner
 from streampca.engine.machine import Machine
@@ -65,8 +65,7 @@ def in_pieces(
     def piece(span: slice) -> list[np.ndarray]:
         return [function(block[span], start + span.start)]
 
-    spans = pieces(block, model_shape)
-    return joined(threads.fold(piece, spans, list.__add__), 0)
+    return joined(threads.fold(piece, pieces(block.shape[0], model_shape), list.__add__), 0)
 
 
 def mean_of_rows(

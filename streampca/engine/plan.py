@@ -10,8 +10,8 @@ from streampca.core.blocks import is_coarse, tile_rows
 from streampca.core.forms import Factor, Scatter
 from streampca.core.krylov import block_size
 from streampca.core.options import Options
-from streampca.core.summarize import Recipe
 from streampca.core.summary import Summary
+from streampca.core.sums import Recipe
 from streampca.core.transposed import piece_columns
 from streampca.engine.division import Needs, Pass, divide, line_bytes
 from streampca.engine.machine import BASE_BYTES, Machine, format_bytes
@@ -150,7 +150,8 @@ def _plan(
         size, passes = block_size(k), 5
         rank, state = 3 * size, 8 * width * size
         tile = 8 * width * piece * (rows.density is None)
-        needs = Needs(state, 2 * state + tile, shared=_BASIS * width * min(rank, width) + 4 * state)
+        basis = _BASIS * width * min(rank, width)
+        needs = Needs(state, 2 * state + tile, shared=basis + 4 * state, worthwhile=piece)
         cost = passes * (
             n * d * stored * (5 * size * price + _VALUE_COPIED) + 150 * width * size**2
         )

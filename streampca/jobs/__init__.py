@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from streampca.jobs.applying import project, reconstruct, report
-    from streampca.jobs.chaining import demo, run
+    from streampca.jobs.chaining import run
+    from streampca.jobs.demonstrating import demo
     from streampca.jobs.describing import info
     from streampca.jobs.learning import fit, merge, update
     from streampca.jobs.result import Result
@@ -28,7 +29,8 @@ __all__ = [
 
 _HOMES = {
     "applying": ("project", "reconstruct", "report"),
-    "chaining": ("demo", "run"),
+    "chaining": ("run",),
+    "demonstrating": ("demo",),
     "describing": ("info",),
     "learning": ("fit", "merge", "update"),
     "result": ("Result",),

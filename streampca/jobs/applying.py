@@ -22,14 +22,14 @@ from streampca.sources.rows import Rows
 from streampca.storage import model_file, record, results
 from streampca.storage.archive import replacing
 from streampca.storage.checkpoints import digest
-from streampca.storage.model_file import Fit
-from streampca.storage.outputs import ERRORS, PAGE, REPORT, Outputs, claim
+from streampca.storage.fit import Fit
+from streampca.storage.outputs import ERRORS, PAGE, REPORT, REPORTING, Outputs, claim
 
 
 def _model_and_rows(
     source: Any, model: PathLike, given: dict[str, Any], settings: Settings
 ) -> tuple[Fit, Rows]:
-    fit = model_file.load(Location.of(model))
+    fit = model_file.load(Location.of(model), to_apply=True)
     rows = inputs.for_model(source, fit, given, settings)
     if "missing" in given:
         fit = replace(fit, model=replace(fit.model, missing=given["missing"]))
@@ -56,7 +56,7 @@ def project(source: Any, model: PathLike, out: PathLike, **keywords: Any) -> Res
 def reconstruct(scores: Any, model: PathLike, out: PathLike, **keywords: Any) -> Result:
     """Write the data that `scores` stand for to the Zarr group `out`, in the original shape."""
     given, settings = split("reconstruct", keywords)
-    fit = model_file.load(Location.of(model))
+    fit = model_file.load(Location.of(model), to_apply=True)
     rows = scoring.open_scores(scores, fit.model, settings.span)
     (folder, name), total, features = inputs.file_in_folder(out), rows.shape[0], fit.layout.features
     dtype = score_dtype(rows.dtype)
@@ -100,7 +100,7 @@ def report(source: Any, model: PathLike, out: PathLike, **keywords: Any) -> Resu
         if settings.dry_run:
             return Result("report", total, plan=plan)
         places = [*inputs.locations(rows), Location.of(model)]
-        with claim(Location.of(out), [ERRORS, PAGE, REPORT], places, whole=True) as outputs:
+        with claim(Location.of(out), REPORTING, places, whole=True) as outputs:
             done = scoring.score(rows, fit.model, machine, outputs, None, ERRORS)
             limits = fit.control_limits(settings.confidence)
             content = write_report(fit, rows, done, limits, settings, outputs, training=False)

@@ -18,7 +18,7 @@ from streampca.location import Location
 from streampca.sources.base import reading
 from streampca.sources.opening import is_path, open_sources
 from streampca.sources.rows import Rows
-from streampca.storage.model_file import Fit, Layout
+from streampca.storage.fit import Fit, Layout
 
 log = logging.getLogger("streampca")
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from streampca.core.counting import too_many
 from streampca.core.forms import Spectrum
 from streampca.core.options import SHAPING, Options
-from streampca.core.spectrum import too_many
 from streampca.engine import fitting
 from streampca.engine.graph import Runner
 from streampca.engine.machine import Machine
@@ -25,7 +25,7 @@ from streampca.sources.opening import expand
 from streampca.sources.rows import Rows
 from streampca.storage import model_file, record
 from streampca.storage.checkpoints import Checkpoints, digest
-from streampca.storage.model_file import Fit, Layout
+from streampca.storage.fit import Fit, Layout, merged
 from streampca.storage.outputs import Outputs, claim
 
 
@@ -115,9 +115,7 @@ def fit(source: Any, model: PathLike, **keywords: Any) -> Result:
             return Result("fit", rows.shape[0], plan=plan)
         with claim(folder, [name], inputs.locations(rows)) as outputs:
             fitted = lesson.learn(machine, outputs.checkpoints)
-            written = _save(
-                replace(fitted, limits=fitted.control_limits(settings.confidence)), outputs
-            )
+            written = _save(fitted.at_confidence(settings.confidence), outputs)
     return Result.of(
         "fit", rows.shape[0], fitted, rows_fitted=rows.shape[0], outputs=written, plan=plan
     )
@@ -193,10 +191,10 @@ def merge(models: Sequence[PathLike], model: PathLike, **keywords: Any) -> Resul
         if len({place.identity for place in places}) < len(places):
             raise InputError("A model is given twice, so its rows would count twice.")
         parts = [(fit.options, fit.layout, fit.summary, fit.record) for fit in fits]
-        summary, seen = model_file.merged(parts, [place.name for place in places])
+        summary, seen = merged(parts, [place.name for place in places])
         fitted = Fit.solve(replace(fits[0].options, **given), fits[0].layout, summary, seen)
         if (folder / name).exists():
-            replaced = model_file.load(folder / name).model
+            replaced = model_file.load(folder / name, to_apply=True).model
             if len(replaced.mean) == len(fitted.model.mean):
                 fitted = replace(fitted, model=fitted.model.aligned_with(replaced))
         aside = tuple(
@@ -205,7 +203,7 @@ def merge(models: Sequence[PathLike], model: PathLike, **keywords: Any) -> Resul
             for stretch in fit.set_aside
             if not any(record.overlap(stretch, held) for held in seen or ())
         )
-        fitted = replace(fitted, limits=fitted.control_limits(settings.confidence), set_aside=aside)
+        fitted = replace(fitted.at_confidence(settings.confidence), set_aside=aside)
         written = _save(fitted, outputs)
     return Result.of("merge", summary.rows, fitted, outputs=written)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from streampca.storage.model_file import Fit
+from streampca.storage.fit import Fit
 
 
 @dataclass(frozen=True)

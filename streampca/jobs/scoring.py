@@ -12,7 +12,8 @@ from streampca.core import threads
 from streampca.core.blocks import Block, joined
 from streampca.core.limits import Limits
 from streampca.core.model import Model
-from streampca.core.scoring import Scorer, pieces, score_dtype
+from streampca.core.products import pieces
+from streampca.core.scoring import Scorer, score_dtype
 from streampca.core.statistics import PROFILE_POINTS, Gatherer, Statistics
 from streampca.engine.division import Pass, divide_for_output
 from streampca.engine.graph import Runner
@@ -20,6 +21,7 @@ from streampca.engine.machine import Machine
 from streampca.errors import InputError
 from streampca.location import Location
 from streampca.sources.axes import Axes
+from streampca.sources.notes import notes_at
 from streampca.sources.opening import open_source
 from streampca.sources.rows import Rows
 from streampca.storage import record, results
@@ -36,7 +38,7 @@ class _Work:
     gather: Gatherer
 
     def __call__(self, block: Block, start: int) -> Statistics | None:
-        spans = pieces(block, self.scorer.model.components.shape)
+        spans = pieces(block.shape[0], self.scorer.model.components.shape)
         parts = threads.fold(
             lambda span: [self._piece(block[span], start + span.start)], spans, list.__add__
         )
@@ -74,7 +76,7 @@ def _kind(model: Model, rows: Rows) -> str:
 
 def rows_held(location: Location, array: str, model: Model, rows: Rows) -> int:
     """How many of the first rows a finished output already holds for this model."""
-    state = results.state(location) or {}
+    state = notes_at(location) or {}
     if (
         state.get("kind") != _kind(model, rows)
         or array not in state["members"]

@@ -7,7 +7,15 @@ import re
 from dataclasses import dataclass, fields
 from typing import Any
 
-from streampca.core.options import Options, between, check_choices, listed, option, refuse
+from streampca.core.options import (
+    UNWRITTEN,
+    Options,
+    between,
+    check_choices,
+    listed,
+    option,
+    refuse,
+)
 from streampca.errors import InputError
 
 
@@ -16,9 +24,7 @@ class Settings:
     """What to read, where to run, and when to raise an alarm."""
 
     variable: str | None = option(None, "The array to use, where a source holds several.")
-    unwritten: str = option(
-        "error", "What rows without a stored chunk mean.", ("error", "fill", "skip")
-    )
+    unwritten: str = option("error", "What rows without a stored chunk mean.", UNWRITTEN)
     rows: Any = option(None, "Use only rows START:STOP, counted over all sources.")
     workers: int | None = option(None, "Threads to use, at most. By default, all cores.")
     scheduler: str | None = option(None, "The address of a dask.distributed scheduler.")

@@ -10,21 +10,21 @@ from typing import Any
 import numpy as np
 
 from streampca.core.missing import BadValue
-from streampca.core.options import SHAPING, Options, check_weights
+from streampca.core.options import SHAPING, Options
 from streampca.core.scoring import Scorer
 from streampca.core.stream import Stream
 from streampca.core.summary import Summary, check_extensible
+from streampca.core.threads import allowing
 from streampca.engine.division import Needs, divide
 from streampca.engine.machine import Machine
 from streampca.engine.plan import plan_stream
 from streampca.errors import InputError
 from streampca.jobs import inputs
 from streampca.jobs.learning import Lesson
-from streampca.sources.axes import on_grid
 from streampca.sources.opening import as_chunks, open_sources
 from streampca.sources.rows import Rows, options_for
-from streampca.storage import model_file
-from streampca.storage.model_file import Fit, Layout
+from streampca.sources.weights import flat_weights, weights_of
+from streampca.storage.fit import Fit, Layout, merged
 from streampca.storage.record import Record
 
 
@@ -50,7 +50,7 @@ class State:
             _ = state.fit  # So that a fit fails now if it is going to.
             return state
         rows = Rows.of(open_sources(data), options.sample_axes)
-        lesson = Lesson(rows, inputs.bound(rows, options), weights=_weights_of(weights, rows))
+        lesson = Lesson(rows, inputs.bound(rows, options), weights=weights_of(weights, rows))
         return cls.of(lesson.learn(Machine.current(options.memory)).checked())
 
     @classmethod
@@ -105,12 +105,12 @@ class State:
         if not self.stream.threads:
             self._plan()
         if self.is_block(data):
-            _feed(self.stream, data, _weights(weights, (len(data),)), 0)
+            _feed(self.stream, data, flat_weights(weights, (len(data),)), 0)
         elif (chunks := as_chunks(data)) is not None:
             self.stream = self._with_chunks(chunks, weights)
         else:
             rows, stream = self.rows_of(data), self.stream.copy()
-            self._feed_rows(stream, rows, _weights_of(weights, rows))
+            self._feed_rows(stream, rows, weights_of(weights, rows))
             self.stream = stream
         self.record = self._fit = self._scorer = None
 
@@ -119,15 +119,15 @@ class State:
         for chunk in chunks:
             rows, done = self.rows_of(chunk), stream.rows - self.stream.rows
             part = np.ravel(weights)[done : done + rows.shape[0]] if np.ndim(weights) else weights
-            self._feed_rows(stream, rows, _weights(part, rows.shape[:1]))
-        _weights(weights, (stream.rows - self.stream.rows,))  # None may be left over.
+            self._feed_rows(stream, rows, flat_weights(part, rows.shape[:1]))
+        flat_weights(weights, (stream.rows - self.stream.rows,))  # None may be left over.
         return stream
 
     def _feed_rows(self, stream: Stream, rows: Rows, weights: np.ndarray | None) -> None:
         if not rows.shape[0]:
             return
         division = divide(rows, Machine.current(self.options.memory), 0, Needs())
-        with rows.placing_errors():
+        with rows.placing_errors(), allowing(division.threads):
             for a, b in pairwise(division.cuts.tolist()):
                 _feed(stream, rows.read(0, a, b), None if weights is None else weights[a:b], a)
 
@@ -156,7 +156,7 @@ class State:
 
     def merged(self, other: State) -> State:
         parts = [(each.options, each.layout, each.summary, each.record) for each in (self, other)]
-        summary, record = model_file.merged(parts, ["this estimator", "The other estimator"])
+        summary, record = merged(parts, ["this estimator", "The other estimator"])
         return State(self.options, self.layout, Stream(self.options, summary), record)
 
 
@@ -169,26 +169,3 @@ def _feed(stream: Stream, block: Any, weights: np.ndarray | None, start: int) ->
         if (inside := row - stream.rows + start) >= 0:
             raise BadValue(problem, inside, "This batch") from None
         raise InputError(str(BadValue(problem, row, "An earlier batch"))) from None
-
-
-def _weights_of(weights: Any, rows: Rows) -> np.ndarray | None:
-    if hasattr(weights, "dims") and rows.samples.named:
-        weights = np.broadcast_to(
-            on_grid(weights, rows.samples, "sample_weight"), rows.sample_shape
-        )
-    return None if weights is None else _weights(weights, rows.sample_shape)
-
-
-def _weights(weights: Any, shape: tuple[int, ...]) -> np.ndarray | None:
-    """One weight a row, from one for all, a flat list, or an array shaped as the sample axes."""
-    if weights is None:
-        return None
-    try:
-        values = np.asarray(weights, dtype=np.float64)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"`sample_weight` must be numbers: {error}") from None
-    if values.shape not in ((), shape, (np.prod(shape),)):
-        raise InputError(f"`sample_weight` has shape {values.shape}, but the rows have {shape}.")
-    values = values.ravel() if values.ndim else np.full(np.prod(shape), values)
-    check_weights(values, "sample_weight")
-    return values

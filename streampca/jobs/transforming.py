@@ -10,6 +10,7 @@ import numpy as np
 
 from streampca.core.blocks import Block
 from streampca.core.scoring import Scorer
+from streampca.core.threads import allowing
 from streampca.engine.machine import Machine
 from streampca.engine.mapping import map_dask, map_rows, mean_of_rows
 from streampca.errors import InputError, require
@@ -64,8 +65,10 @@ def reconstruct(state: State, scores: Any) -> Any:
         scores = scores["scores"] if hasattr(scores, "data_vars") and "scores" in scores else scores
         scores = scores.transpose(..., "component") if "component" in scores.dims else scores
     plain = type(scores) is np.ndarray and scores.shape[1:] == (k,) and scores.dtype.kind == "f"
-    if plain and len(scores) * features.size <= _SMALL:
-        flat = function(scores)
+    if plain:
+        small = len(scores) * features.size <= _SMALL
+        with allowing(1 if small else Machine.current(state.options.memory).here.threads):
+            flat = function(scores)
     elif _is_uncounted(scores) and scores.shape[1] == k:
         return map_dask(scores, function, function(np.empty((0, k), scores.dtype)))
     else:

@@ -11,7 +11,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocato
 
 from streampca.reporting.numbers import FEW_FEATURES
 from streampca.sources.axes import Axes
-from streampca.storage.model_file import Fit
+from streampca.storage.fit import Fit
 
 Report = Mapping[str, Any]
 

@@ -14,7 +14,7 @@ from streampca.core.limits import Limits
 from streampca.core.options import Options
 from streampca.core.statistics import PROFILE_POINTS, Histogram, Statistics, course_step
 from streampca.sources.rows import Rows
-from streampca.storage.model_file import Fit
+from streampca.storage.fit import Fit
 from streampca.version import __version__
 
 SCHEMA_VERSION = 1

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from streampca.reporting import figures
-from streampca.storage.model_file import Fit
+from streampca.reporting.verdict import number, percent, verdict
+from streampca.storage.fit import Fit
 
 _SHOWN = 3
 # Text stays text, so that the browser's fonts show names in any script.
@@ -33,20 +34,15 @@ def render(report: dict[str, Any], fit: Fit) -> str:
     import matplotlib.style
 
     shown = range(min(_SHOWN, report["components"]))
-    exact = (
-        report["reconstruction_error"]["max"]
-        <= (10 * fit.model.floor) ** 2 * fit.model.total_variance
-    )
+    exact = report["reconstruction_error"]["max"] <= fit.model.negligible_error
     named = fit.layout.features.names is not None
     few = report["profiles"]["labels"] is not None
-    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
-        warnings.simplefilter(
-            "ignore"
-        )  # Missing glyphs, and limits that are degenerate for constant data.
+    # The warnings are of missing glyphs, and of limits that are degenerate for constant data.
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings(action="ignore"):
         return _template().render(
             r=report,
             exact=exact,
-            verdict=_verdict(report),
+            verdict=verdict(report),
             needed=_needed(report),
             gridded=len(fit.layout.features.plane) == 2,
             draw=lambda name: _picture(partial(getattr(figures, name), report)),
@@ -69,7 +65,7 @@ def _template() -> Any:
         autoescape=True,
         undefined=jinja2.StrictUndefined,
     )
-    environment.filters |= {"number": _number, "percent": _percent}
+    environment.filters |= {"number": number, "percent": percent}
     return environment.get_template("page.html")
 
 
@@ -84,18 +80,6 @@ def _picture(draw: Callable[..., Any], left: float = 0.17) -> str:
     return "data:image/svg+xml;base64," + base64.b64encode(text.getvalue().encode()).decode()
 
 
-def _number(value: float | None) -> str:
-    if value is None:
-        return "–"
-    return f"{value:,.0f}" if isinstance(value, int) or 1000 <= abs(value) < 1e9 else f"{value:.3g}"
-
-
-def _percent(share: float | None) -> str:
-    if share is None:
-        return "–"
-    return f"{share:.2%}" if 0.999 < share < 0.99995 or 0 < share < 0.001 else f"{share:.1%}"
-
-
 def _needed(report: dict[str, Any]) -> list[tuple[float, int]]:
     """How many components reach each of the usual shares."""
     running = np.cumsum(report["explained_variance_ratio"])
@@ -103,57 +87,4 @@ def _needed(report: dict[str, Any]) -> list[tuple[float, int]]:
         (s, int(np.searchsorted(running, s)) + 1)
         for s in (0.8, 0.9, 0.95, 0.99)
         if running[-1] >= s
-    ]
-
-
-def _verdict(report: dict[str, Any]) -> tuple[str, list[str]]:
-    """How alarming the report is, and the reasons in plain words, the gravest first."""
-    drift, limits, gates, flagged = (report[key] for key in ("drift", "limits", "gates", "flagged"))
-    scored, chance = report["rows"] - report["skipped_rows"], 1 - limits["confidence"] ** 2
-    failures = {
-        "max_error": f"The mean error is above the gate of {_number(gates['max_error'])}.",
-        "max_flagged": f"More rows are flagged than the {_percent(gates['max_flagged'])} allowed.",
-    }
-    concerns = []
-    if flagged["share"] > 2 * chance + 3 * np.sqrt(chance / scored):
-        concerns.append(
-            f"{_percent(flagged['share'])} of the rows are flagged, "
-            f"where {_percent(chance)} would be by chance."
-        )
-    if not report["training"]:
-        if (drift["error_ratio"] or 0) > drift["expected_error_ratio"] * (
-            1.25 + 4 / np.sqrt(scored)
-        ):
-            concerns.append(
-                f"The error is {_number(drift['error_ratio'])} times what it was in training."
-            )
-        if (drift["mean_shift"] or 0) > 0.2 + 3 / np.sqrt(scored):
-            concerns.append(
-                f"The mean has moved by {_number(drift['mean_shift'])} times "
-                "the training data's spread."
-            )
-    far = [
-        row for row in report["worst_rows"] if row["squared_error"] > 5 * limits["squared_error"]
-    ]
-    if far:
-        count = (
-            f"At least {len(far)}" if len(far) == len(report["worst_rows"]) < scored else len(far)
-        )
-        concerns.append(
-            f"{count} {'rows fit' if len(far) > 1 else 'row fits'} very badly, at over five "
-            f"times the error limit. The worst is row {far[0]['row']:,}."
-        )
-    if report["t2"]["max"] > 5 * limits["t2"]:
-        concerns.append(
-            f"The most extreme row has a T² of {_number(report['t2']['max'])}, where the limit is "
-            f"{_number(limits['t2'])}."
-        )
-    if not report["model"]["within_tolerance"]:
-        concerns.append("The model's variances may be less accurate than the tolerance.")
-    if gates["failed"]:
-        return "bad", [failures[gate] for gate in gates["failed"]] + concerns
-    if concerns:
-        return "warn", concerns
-    return "good", [
-        "No row stands far out." if report["training"] else "The data looks like the training data."
     ]

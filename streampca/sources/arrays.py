@@ -1,4 +1,4 @@
-"""Arrays that Python already holds, and .npy files."""
+"""Arrays that Python already holds."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ import numpy as np
 
 from streampca.core.blocks import Block
 from streampca.errors import InputError
-from streampca.location import Location
 from streampca.sources.axes import Coordinate
 from streampca.sources.base import Box, Source, reading
 from streampca.sources.packing import Packing
@@ -94,6 +93,7 @@ def _from_dask(array: Any, name: str, **labels: Any) -> ArraySource:
     meta = as_block(array._meta)
     # Only a sparse array's first chunk can tell how much memory the others will need.
     first = as_block(array.blocks[(0,) * array.ndim].compute()) if hasattr(meta, "nnz") else None
+    values = math.prod(array.chunksize) if first is None else 2 * first.nnz
     return ArraySource(
         name=name,
         array=None,
@@ -101,60 +101,7 @@ def _from_dask(array: Any, name: str, **labels: Any) -> ArraySource:
         shape=tuple(array.shape),
         dtype=meta.dtype,
         chunks=tuple(np.unique(np.cumsum((0, *sizes))) for sizes in array.chunks),
-        chunk_bytes=2
-        * (math.prod(array.chunksize) if first is None else 2 * first.nnz)
-        * meta.dtype.itemsize,
+        chunk_bytes=2 * values * meta.dtype.itemsize,
         density=None if first is None else first.nnz / max(math.prod(first.shape), 1),
         **labels,
-    )
-
-
-@dataclass(kw_only=True, eq=False, repr=False)
-class NpySource(Source):
-    """A .npy file, mapped afresh for each read so that its pages do not pile up in memory."""
-
-    location: Location
-    offset: int
-    fortran: bool
-
-    def read(self, box: Box) -> Block:
-        shape, box = (self.shape[::-1], box[::-1]) if self.fortran else (self.shape, box)
-        slab = math.prod(shape[1:]) * self.dtype.itemsize
-        start, count = self.offset + box[0].start * slab, box[0].stop - box[0].start
-        values = np.empty([span.stop - span.start for span in box], self.dtype)
-        whole = values.shape[1:] == shape[1:]
-        step = count if whole else max(2**23 // slab, 1)
-        with reading(self.name), self.location.open() as file:
-            for first in range(0, count, step):
-                part = (min(step, count - first), *shape[1:])
-                if self.location.local:
-                    stored = np.asarray(
-                        np.memmap(file, self.dtype, "r", start + first * slab, part)
-                    )
-                else:
-                    file.seek(start + first * slab)
-                    stored = np.frombuffer(file.read(part[0] * slab), self.dtype).reshape(part)
-                if whole:
-                    values = stored
-                else:
-                    values[first : first + step] = stored[(slice(None), *box[1:])]
-        return values.T if self.fortran else values
-
-
-def open_npy(location: Location) -> NpySource:
-    formats = np.lib.format
-    with reading(location.name), location.open() as file:
-        early = formats.read_magic(file) == (1, 0)
-        header = formats.read_array_header_1_0 if early else formats.read_array_header_2_0
-        (shape, fortran, dtype), offset = header(file), file.tell()
-        if not dtype.hasobject and file.seek(0, 2) < offset + math.prod(shape) * dtype.itemsize:
-            raise EOFError(f"the file is too short for its shape {shape}")
-    return NpySource(
-        name=location.name,
-        shape=shape,
-        dtype=dtype,
-        chunk_bytes=2**23,
-        location=location,
-        offset=offset,
-        fortran=fortran,
     )

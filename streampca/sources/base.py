@@ -74,9 +74,8 @@ class Source:
         step, length = 1 if self.chunks is None else self.chunks[axis], self.shape[axis]
         if isinstance(step, np.ndarray):
             return step
-        step *= 1 + length // step // (
-            2**16 if self.chunks is None else 2**22
-        )  # Enough to choose from.
+        enough = 2**12 if self.chunks is None else 2**22
+        step *= 1 + length // step // enough
         return np.append(np.arange(0, length, step), length)
 
 
@@ -96,6 +95,14 @@ def stamp(value: Any) -> int:
 
 class NoSuchVariable(InputError):
     """The array to use was not named, or is not there."""
+
+
+def check_single(name: str, variable: str | None) -> None:
+    """Refuse a `variable` for what holds only one array."""
+    if variable is not None:
+        raise NoSuchVariable(
+            f"{name} is one array, so `variable={variable!r}` names nothing in it."
+        )
 
 
 def choose(name: str, plausible: Sequence[str], variable: str | None, present: bool) -> str:

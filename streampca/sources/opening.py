@@ -11,12 +11,13 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from streampca.core.options import UNWRITTEN
 from streampca.errors import InputError
 from streampca.location import Location, PathLike
-from streampca.sources.arrays import from_array, open_npy
-from streampca.sources.base import NoSuchVariable, Source, is_zarr
-
-UNWRITTEN = ("error", "fill", "skip")
+from streampca.sources.arrays import from_array
+from streampca.sources.base import NoSuchVariable, Source, check_single, is_zarr
+from streampca.sources.notes import notes_at
+from streampca.sources.npy import open_npy
 
 
 def open_source(path: Any, variable: str | None = None, unwritten: str = "error") -> Source:
@@ -35,7 +36,8 @@ def open_source(path: Any, variable: str | None = None, unwritten: str = "error"
     if unwritten not in UNWRITTEN:
         raise InputError(f"`unwritten={unwritten!r}` is not valid: give error, fill or skip.")
     if isinstance(path, Source):
-        return path
+        check_single(path.name, None if variable == path.variable else variable)
+        return path if unwritten == "error" else _with_unwritten(path, unwritten)
     source = _open(Location.of(path), variable) if is_path(path) else _adapt(path, variable)
     if source.dtype.kind not in "biuf":
         raise InputError(
@@ -48,9 +50,13 @@ def open_source(path: Any, variable: str | None = None, unwritten: str = "error"
             f"{source.name} has shape {source.shape}, but PCA needs rows and features. "
             "Reshape your data: (-1, 1) for one feature, or (1, -1) for one row."
         )
-    return (
-        source if source.unwritten in ("fill", unwritten) else replace(source, unwritten=unwritten)
-    )
+    return _with_unwritten(source, unwritten)
+
+
+def _with_unwritten(source: Source, unwritten: str) -> Source:
+    """Only Zarr can lack chunks, and the other sources stay at "fill"."""
+    settled = source.unwritten in ("fill", unwritten)
+    return source if settled else replace(source, unwritten=unwritten)
 
 
 def open_sources(
@@ -117,19 +123,12 @@ def expand(path: PathLike) -> list[PathLike]:
     if not matches and glob.has_magic(os.fspath(path)):
         raise InputError(f"Nothing matches {location}. Check the pattern.")
     # A pattern that suits the data may also catch what an earlier job wrote beside it.
-    matches = [match for match in matches if not _is_output(Location.of(match))] or matches
+    matches = [match for match in matches if not notes_at(Location.of(match))] or matches
     return [*sorted(matches, key=_natural)] or [path]
 
 
 def _natural(text: str) -> list[Any]:
     return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", text))]
-
-
-def _is_output(location: Location) -> bool:
-    if not (metadata := location / "zarr.json").exists():
-        return False
-    with metadata.open() as file:
-        return b'"model_id"' in (text := file.read()) and b'"streampca"' in text
 
 
 def _open(location: Location, variable: str | None) -> Source:
@@ -146,6 +145,7 @@ def _open(location: Location, variable: str | None) -> Source:
 
         return open_zarr(location, variable)
     if head.startswith(b"\x93NUMPY"):
+        check_single(location.name, variable)
         return open_npy(location)
     if head.startswith(b"PAR1"):
         from streampca.sources.tables import open_parquet

@@ -27,10 +27,8 @@ class Packing:
         if dtype.kind not in "iuf":
             return None
         stored = dtype = dtype.newbyteorder("=")
-        if (unsigned := str(attrs.get("_Unsigned")).lower()) in (
-            "true",
-            "false",
-        ) and dtype.kind != "f":
+        unsigned = str(attrs.get("_Unsigned")).lower()
+        if unsigned in ("true", "false") and dtype.kind != "f":
             stored = np.dtype(f"{'u' if unsigned == 'true' else 'i'}{dtype.itemsize}")
         raw = [
             code

@@ -15,9 +15,10 @@ from streampca.core.blocks import Block, is_coarse, joined
 from streampca.core.missing import BadValue
 from streampca.core.options import Options, listed
 from streampca.errors import InputError
-from streampca.sources.axes import Axes, concatenated, latitude_weights, on_grid
+from streampca.sources.axes import Axes, concatenated
 from streampca.sources.base import Source, distinct
 from streampca.sources.part import Part
+from streampca.sources.weights import latitude_weights, on_grid
 
 Stamps = tuple[tuple[int, ...], np.ndarray] | None
 

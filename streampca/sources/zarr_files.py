@@ -11,6 +11,7 @@ import math
 import mmap
 import os
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numcodecs
@@ -56,7 +57,11 @@ class ChunkFiles:
     def empty(self, shape: tuple[int, ...]) -> np.ndarray:
         """An array in the chunks' own order, so that filling it is a straight copy."""
         stored = np.empty([shape[axis] for axis in self.order], self.dtype)
-        return stored.transpose(np.argsort(self.order))
+        return stored.transpose(self._back)
+
+    @cached_property
+    def _back(self) -> list[int]:
+        return np.argsort(self.order).tolist()
 
     def decode(self, index: Index, shards: dict[Index, Any], out: np.ndarray | None) -> np.ndarray:
         """A whole chunk: `out`, if it could be decoded there. `shards` keeps the last one open."""
@@ -65,7 +70,7 @@ class ChunkFiles:
             return np.broadcast_to(self.dtype.type(self.metadata.fill_value or 0), self.chunk)
         if self.compressor is None:
             stored = np.frombuffer(data, self.dtype).reshape([self.chunk[a] for a in self.order])
-            return stored.transpose(np.argsort(self.order))
+            return stored.transpose(self._back)
         if out is None or not out.transpose(self.order).flags.c_contiguous:
             out = self.empty(self.chunk)
         _decompress(self.compressor, data, out.transpose(self.order).reshape(-1).view(np.uint8))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import json
 import re
 import warnings
 from collections.abc import Sequence
@@ -23,17 +22,15 @@ from streampca.sources.axes import Coordinate
 from streampca.sources.base import (
     ZARR_METADATA,
     Box,
-    NoSuchVariable,
     Source,
+    check_single,
     choose,
     reading,
     stamp,
 )
+from streampca.sources.notes import output_notes
 from streampca.sources.packing import Packing
 from streampca.sources.zarr_io import Reader
-
-#: The attribute in which streampca's own outputs keep their state, as JSON.
-STATE = "streampca"
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -163,18 +160,12 @@ def from_node(
         node, name = node[variable], f"{name.rstrip('/')}/{variable}"
         if not anndata.is_anndata(group) and "/" in variable:
             group = group[variable.rpartition("/")[0]]
-    elif variable is not None and location and not location.url.endswith(f"/{variable}"):
-        raise NoSuchVariable(
-            f"{name} is one array, so `variable={variable!r}` names nothing in it."
-        )
     else:
+        if location and not location.url.endswith(f"/{variable}"):
+            check_single(name, variable)
         group, variable = _enclosing(node, location), None
 
-    if (
-        group is not None
-        and STATE in group.attrs
-        and not json.loads(str(group.attrs[STATE]))["complete"]
-    ):
+    if group is not None and (notes := output_notes(group.attrs)) and not notes["complete"]:
         raise InputError(
             f"{name} is not complete: the job that writes it has not finished. Run it again."
         )

@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields, is_dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -25,26 +26,28 @@ def read_header(archive: Any) -> dict[str, Any]:
     return json.loads(str(archive["metadata"]))
 
 
-def read_content(archive: Any, types: tuple[type, ...]) -> Any:
-    """Rebuild the content. Only the classes in `types` can be made."""
-    classes = {cls.__name__: cls for cls in types}
+def decode(content: Any, archive: Any, types: tuple[type, ...]) -> Any:
+    """Rebuild a header's content. Only the classes in `types` can be made."""
+    classes, array = {cls.__name__: cls for cls in types}, cache(lambda key: archive[key])
 
-    def decode(value: Any) -> Any:
+    def rebuilt(value: Any) -> Any:
         if isinstance(value, list):
-            return tuple(map(decode, value))
+            return tuple(map(rebuilt, value))
         if not isinstance(value, dict):
             return value
         if "array" in value:
-            return archive[value["array"]]
-        items = {key: decode(item) for key, item in value["fields"].items()}
+            return array(value["array"])
+        items = {key: rebuilt(item) for key, item in value["fields"].items()}
         return classes[value["type"]](**items) if "type" in value else items
 
-    return decode(read_header(archive)["content"])
+    return rebuilt(content)
 
 
 def encode(value: Any, path: str, arrays: dict[str, np.ndarray]) -> Any:
     """The value as JSON, with its arrays moved into `arrays`."""
     if isinstance(value, np.ndarray):
+        if twins := [key for key, array in arrays.items() if array is value]:
+            return {"array": twins[0]}
         key = path.lstrip(".")
         key += "_" * len(arrays) * (key in arrays)
         arrays[key] = value

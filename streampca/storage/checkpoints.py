@@ -41,7 +41,8 @@ class Checkpoints:
             return None
         try:
             with self._file(key).open() as file:
-                return archive.read_content(np.load(file, allow_pickle=False), _TYPES)
+                stored = np.load(file, allow_pickle=False)
+                return archive.decode(archive.read_header(stored)["content"], stored, _TYPES)
         except Exception:
             return None  # A damaged checkpoint costs only the time to do its work again.
 

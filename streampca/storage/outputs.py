@@ -14,22 +14,21 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
+from filelock import FileLock, Timeout
+
 from streampca.core.options import listed
 from streampca.errors import BusyError, InputError
 from streampca.location import Location
 from streampca.sources.base import is_zarr
+from streampca.sources.notes import notes_at
 from streampca.storage import model_file, results
 from streampca.storage.checkpoints import Checkpoints
 
 HIDDEN = ".streampca"
-MODEL, SCORES, ERRORS, PAGE, REPORT = (
-    "model.npz",
-    "scores.zarr",
-    "errors.zarr",
-    "report.html",
-    "report.json",
-)
-RUN = (MODEL, SCORES, ERRORS, PAGE, REPORT)
+MODEL, SCORES, ERRORS = "model.npz", "scores.zarr", "errors.zarr"
+PAGE, REPORT = "report.html", "report.json"
+REPORTING = (ERRORS, PAGE, REPORT)
+RUN = (MODEL, SCORES, *REPORTING)
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,7 @@ class Outputs:
         """Put what was written in place, in the order of `names`, and return the paths."""
         if self.folder.local:
             os.rename((self._work / "staged").url, (self._work / "ready").url)
-            self.recover()
+            self._put_in_place()
         else:
             for name in self.names:
                 if (staged := self.file(name)).exists():
@@ -71,10 +70,15 @@ class Outputs:
         return tuple((self.folder / name).name for name in self.names)
 
     def recover(self) -> None:
-        """Finish a commit. The old groups and reports go first, so old and new never mix."""
+        """Finish the commit of a job that was killed. Two later jobs may both come upon it."""
+        if self.folder.local and (ready := self._work / "ready").exists():
+            with FileLock((self.folder / HIDDEN / "recovery").url):
+                if ready.exists():
+                    self._put_in_place()
+
+    def _put_in_place(self) -> None:
+        """The old groups and reports go first, so that old and new never mix."""
         ready = self._work / "ready"
-        if not (self.folder.local and ready.exists()):
-            return
         names = [name for name in self.names if (ready / name).exists()]
         for name in reversed(names):
             old = self.folder / name
@@ -119,10 +123,10 @@ def claim(
     with ExitStack() as locks:
         for name in names:
             locks.enter_context(_locked(folder, name))
-        # A run that was killed while committing may hold these names among its own.
-        for pending in (outputs, Outputs(folder, RUN)):
-            if pending is outputs or set(names) & set(pending.names):
-                pending.recover()
+        # Any job that was killed while committing may have had some of these names among its own.
+        for theirs in (RUN, REPORTING, *([name] for name in names)):
+            if set(names) & set(theirs):
+                Outputs(folder, theirs).recover()
         try:
             yield outputs
         except InputError:
@@ -133,8 +137,6 @@ def claim(
 @contextmanager
 def _locked(folder: Location, name: str) -> Iterator[None]:
     """The system frees the lock when its process dies, so a dead job blocks nobody."""
-    from filelock import FileLock, Timeout
-
     if folder.local:
         path = (folder / HIDDEN / f"{name}.lock").url
     else:
@@ -182,7 +184,7 @@ def _check_ours(target: Location) -> None:
                 f"{target} holds {listed(added, 3)}, which streampca did not write and a new "
                 "output would lose. Move that elsewhere, or choose another place."
             )
-        ours = results.state(target) is not None or not target.listing()
+        ours = notes_at(target) is not None or not target.listing()
     elif target.base in (PAGE, REPORT):
         with target.open() as file:
             ours = b'"streampca' in file.read(400)

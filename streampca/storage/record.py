@@ -14,13 +14,13 @@ from itertools import pairwise
 
 import numpy as np
 
-from streampca.core.blocks import Block, is_sparse
+from streampca.core.blocks import Block
 from streampca.errors import InputError
 from streampca.sources.base import stamp
 from streampca.sources.part import Part
 from streampca.sources.rows import Rows
+from streampca.storage.digests import WRAP, blank_digests, block_digest, read_digest
 
-_WRAP = 2**64
 _OPENING_ROWS = [2**i - 1 for i in range(11)]
 
 
@@ -78,14 +78,14 @@ class Witness:
         for i, (first, last, origin) in enumerate(self.watched):
             low, high = max(first, top), min(last, top + block.shape[0])
             if low < high:
-                digests[i] = _digest(block[low - top : high - top], origin + low - first, left)
+                digests[i] = block_digest(block[low - top : high - top], origin + low - first, left)
         return digests
 
     def finish(self, rows: Rows, digests: np.ndarray | None = None) -> Record:
         """The record, from a whole pass's digests or else by reading the rows watched."""
         if digests is None:
             contents = iter(
-                [_content(rows, first, last, origin) for first, last, origin in self.watched]
+                [read_digest(rows, first, last, origin) for first, last, origin in self.watched]
             )
         else:
             contents = iter(map(int, digests))
@@ -94,7 +94,7 @@ class Witness:
             opening = [next(contents) for _ in stretch.opening]
             # Rows that are blank, or all alike, are in many a source.
             telling = len(set(opening)) > 1 or (
-                len(opening) == 1 and opening[0] not in _blank(rows)
+                len(opening) == 1 and opening[0] not in blank_digests(rows)
             )
             content = None if stretch.content is None else f"{next(contents):x}"
             record.append(
@@ -116,7 +116,7 @@ def verified(record: Record, rows: Rows, forget: bool = False) -> Record:
         listing = _listing(rows, part, stretch.start, stretch.stop) if same else ""
         if same and listing != stretch.listing:
             whole = Rows([replace(part, start=0, stop=stretch.stop)])
-            same = stretch.content is not None and int(stretch.content, 16) == _content(
+            same = stretch.content is not None and int(stretch.content, 16) == read_digest(
                 whole, stretch.start, stretch.stop, stretch.start
             )
         if same:
@@ -168,7 +168,7 @@ def extended(record: Record, more: Record, rows: Rows) -> Record:
         for stretch in whole:
             if stretch.content == "":
                 inside = [s for s in run if stretch.start <= s.start < stretch.stop]
-                total = sum(int(s.content or "0", 16) for s in inside) % _WRAP
+                total = sum(int(s.content or "0", 16) for s in inside) % WRAP
                 stretch = replace(stretch, content=f"{total:x}")
             joined.append(stretch)
     return tuple(joined)
@@ -218,10 +218,6 @@ def check_not_copied(record: Record, more: Record) -> None:
                 )
 
 
-def _blank(rows: Rows) -> tuple[int, int]:
-    return 0, _digest(np.full((1, rows.shape[1]), np.nan), 0, 0)
-
-
 def _by_source(record: Record) -> dict[str, list[Stretch]]:
     found: dict[str, list[Stretch]] = {}
     for stretch in sorted(record, key=lambda stretch: stretch.start):
@@ -267,38 +263,3 @@ def _listing(rows: Rows, part: Part, start: int, stop: int) -> str:
     grid = np.moveaxis(stamps[1], part.axes[0][0], 0)[start // slab : -(-stop // slab)]
     absent = part.source.unwritten == "skip" and not grid.all()
     return f"{stamp((int(grid.sum()), absent, part.axes, part.shape(0)[1:], part.shape(1))):x}"
-
-
-def _content(rows: Rows, first: int, last: int, origin: int) -> int:
-    step = max(2**25 // rows.shape[1], 1)
-    starts = range(first, last, step)
-    return (
-        sum(_digest(rows.read(0, a, min(a + step, last)), origin + a - first, 0) for a in starts)
-        % _WRAP
-    )
-
-
-def _digest(block: Block, row: int, column: int) -> int:
-    """The sum of each value's bits times a number for its row and one for its column.
-
-    Being a sum, it comes out the same however the rows and columns are cut into blocks.
-    """
-    if is_sparse(block):
-        block = block.toarray()
-    total, (height, width) = 0, block.shape
-    # As float64, so that the digest does not depend on the dtypes of the sources beside this one.
-    weights = _scatter(column, width, 1)
-    for first in range(0, height, step := max(2**16 // width, 1)):
-        bits = block[first : first + step].astype(np.float64).view(np.uint64)
-        bits ^= bits >> np.uint64(32)  # Sums forget the top bits, where floats keep the most.
-        total += int(np.einsum("ij,j->i", bits, weights) @ _scatter(row + first, len(bits), 2))
-    return total % _WRAP
-
-
-def _scatter(start: int, count: int, salt: int) -> np.ndarray:
-    """Odd 64-bit numbers without a pattern, one for each position."""
-    values = np.arange(start + salt * 2**56, start + salt * 2**56 + count, dtype=np.uint64)
-    for _ in range(3):
-        values *= np.uint64(0x9E3779B97F4A7C15)
-        values ^= values >> np.uint64(29)
-    return values | np.uint64(1)

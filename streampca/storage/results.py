@@ -17,7 +17,7 @@ import zarr
 
 from streampca.location import Location
 from streampca.sources.axes import Axes, boxes
-from streampca.sources.zarr_source import STATE
+from streampca.sources.notes import NOTES, notes_at
 from streampca.storage.archive import replacing
 
 FORMAT_VERSION = 1
@@ -41,24 +41,15 @@ class Target:
         self.array[tuple(spans[axis] for axis in self.order)] = shaped.transpose(self.order)
 
 
-def state(location: Location) -> dict[str, Any] | None:
-    """What streampca noted in a group; None if there is no such group."""
-    try:
-        with (location / "zarr.json").open() as file:
-            return json.loads(json.load(file)["attributes"][STATE])
-    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
-        return None
-
-
 def strangers(location: Location) -> list[str]:
     """What someone else has added to a finished group."""
-    ours = (state(location) or {}).get("members")
+    ours = (notes_at(location) or {}).get("members")
     return [name for name in location.entries() if name not in ours] if ours else []
 
 
 def is_whole(location: Location) -> bool:
     """Whether a group is finished, and no file of it has been lost since."""
-    notes = state(location) or {}
+    notes = notes_at(location) or {}
     return bool(notes.get("complete")) and notes["files"] <= len(location.listing())
 
 
@@ -69,7 +60,7 @@ class Group:
         self, location: Location, model_id: str, scope: str | None, base: Location | None = None
     ) -> None:
         """Resume an unfinished group of the same `scope`, or start as `base` or from nothing."""
-        earlier = state(location) or {}
+        earlier = notes_at(location) or {}
         resumed = scope is not None and earlier.get("scope") == scope
         # Checkpoints name this attempt, so that they never vouch for chunks that were deleted.
         self.attempt: str = earlier["attempt"] if resumed else uuid.uuid4().hex
@@ -87,7 +78,7 @@ class Group:
 
     def _note(self, notes: dict[str, Any]) -> None:
         text = json.dumps({"version": FORMAT_VERSION} | notes)
-        attributes = {"model_id": self.model_id, STATE: text}
+        attributes = {"model_id": self.model_id, NOTES: text}
         metadata = {"zarr_format": 3, "node_type": "group", "attributes": attributes}
         with replacing(self.location / "zarr.json") as file:
             file.write(json.dumps(metadata).encode())

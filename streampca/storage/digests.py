@@ -1,0 +1,49 @@
+"""Digests of the values in some rows, which add up over any cutting of those rows."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from streampca.core.blocks import Block, is_sparse
+from streampca.sources.rows import Rows
+
+WRAP = 2**64
+
+
+def blank_digests(rows: Rows) -> tuple[int, int]:
+    return 0, block_digest(np.full((1, rows.shape[1]), np.nan), 0, 0)
+
+
+def read_digest(rows: Rows, first: int, last: int, origin: int) -> int:
+    """The digest of rows `first` to `last`, which are from row `origin` on in their source."""
+    total = 0
+    for start in range(first, last, step := max(2**25 // rows.shape[1], 1)):
+        block = rows.read(0, start, min(start + step, last))
+        total += block_digest(block, origin + start - first, 0)
+    return total % WRAP
+
+
+def block_digest(block: Block, row: int, column: int) -> int:
+    """The sum of each value's bits times a number for its row and one for its column.
+
+    Being a sum, it comes out the same however the rows and columns are cut into blocks.
+    """
+    if is_sparse(block):
+        block = block.toarray()
+    total, (height, width) = 0, block.shape
+    # As float64, so that the digest does not depend on the dtypes of the sources beside this one.
+    weights = _scatter(column, width, 1)
+    for first in range(0, height, step := max(2**16 // width, 1)):
+        bits = block[first : first + step].astype(np.float64).view(np.uint64)
+        bits ^= bits >> np.uint64(32)  # Sums forget the top bits, where floats keep the most.
+        total += int(np.einsum("ij,j->i", bits, weights) @ _scatter(row + first, len(bits), 2))
+    return total % WRAP
+
+
+def _scatter(start: int, count: int, salt: int) -> np.ndarray:
+    """Odd 64-bit numbers without a pattern, one for each position."""
+    values = np.arange(start + salt * 2**56, start + salt * 2**56 + count, dtype=np.uint64)
+    for _ in range(3):
+        values *= np.uint64(0x9E3779B97F4A7C15)
+        values ^= values >> np.uint64(29)
+    return values | np.uint64(1)
