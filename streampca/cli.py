@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import os
 import signal
@@ -110,4 +111,8 @@ def run(arguments: list[str] | None = None) -> int:
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Stop as cleanly as on Ctrl-C.
-    sys.exit(run())
+    # Collecting among the libraries' objects, on import and at exit, is a tenth of a short job.
+    gc.set_threshold(50_000)
+    code = run()
+    gc.freeze()
+    sys.exit(code)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import zarr
 
+from streampca import InputError, open_source
 from streampca.storage import model_file
 from tests.reference import sample, store
 
@@ -193,3 +194,10 @@ def test_the_real_command(tmp_path):
     worst = json.loads((tmp_path / "streampca-demo/report.json").read_text())["worst_rows"]
     assert {row["row"] for row in worst[:5]} == {777, 12_345, 23_456, 34_567, 45_678}
     assert "keeping 95%" in run("fit", "streampca-demo/data.zarr", "--model", "m.npz").stderr
+
+
+def test_a_variable_is_refused_where_there_is_only_one_array(tmp_path):
+    np.save(tmp_path / "x.npy", sample(20, 3))
+    for source in (tmp_path / "x.npy", open_source(tmp_path / "x.npy")):
+        with pytest.raises(InputError, match="one array"):
+            open_source(source, variable="v")

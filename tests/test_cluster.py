@@ -27,7 +27,8 @@ from tests.reference import assert_agrees, batch_pca, read, sample, store
 
 @pytest.fixture(scope="module")
 def cluster():
-    settings = {"host": "127.0.0.1", "dashboard_address": None, "memory_limit": "1500MB"}
+    settings = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "memory_limit": "1500MB"}
+    settings["scheduler_kwargs"] = {"dashboard": False}
     with LocalCluster(n_workers=2, threads_per_worker=1, **settings) as started:
         yield started
 

@@ -19,6 +19,7 @@ import streampca
 from streampca import jobs
 from streampca.reporting import page
 from streampca.storage import results
+from streampca.storage.outputs import Outputs
 from tests.reference import assert_agrees, batch_pca, counted, read, sample, store
 
 # The real command line, with reads slow enough to be interrupted.
@@ -152,3 +153,17 @@ def test_an_append_never_builds_on_another_jobs_unfinished_scores(cli, long_data
     assert cli("project", "x.zarr", "--model", "a.npz", "--out", "s.zarr").rows_scored == 1050
     expected = streampca.load("a.npz").transform(long_data)
     np.testing.assert_allclose(read("s.zarr", "scores"), expected, atol=1e-10)
+
+
+def test_a_killed_commit_is_finished_before_another_job_writes_there(cli, monkeypatch):
+    store("x.zarr", sample(300, 4), (100, 4))
+    cli("fit", "x.zarr", "--model", "m.npz", "-k", 1)
+    report = ("report", "x.zarr", "--model", "m.npz", "--out", "out")
+    with monkeypatch.context() as faulty:
+        faulty.setattr(Outputs, "_put_in_place", None)
+        cli(*report, code=1)
+    cli("run", "x.zarr", "--out", "out", "-k", 3)
+    made = outputs("out")
+    store("gaps.zarr", np.full((10, 4), np.inf), (10, 4))
+    cli("report", "gaps.zarr", *report[2:], code=2)
+    assert outputs("out") == made
