@@ -18,7 +18,7 @@ from pathlib import Path
 
 from benchmarks import reference, tables
 from benchmarks.sweep import operations, rivals
-from benchmarks.sweep.cases import Draw, draws
+from benchmarks.sweep.cases import INTERFACES, Draw, draws
 from benchmarks.trial import Case, Contender, attempt
 
 LIMIT = "limit"
@@ -112,6 +112,13 @@ def _print(outcomes: dict[int, Outcome]) -> None:
         if ratios:
             mean = statistics.geometric_mean(ratios)
             print(f"- Geometric mean beside {rival}: {mean:.2f}, over {len(ratios)} cases")
+    for operation in INTERFACES:
+        cases = [each for each in outcomes.values() if each.draw.operation == operation]
+        if ratios := [each.ratio for each in cases if each.rival != LIMIT]:
+            print(
+                f"  - {operation}: {statistics.geometric_mean(ratios):.2f} over {len(ratios)}, "
+                f"from {min(ratios):.2f} to {max(ratios):.2f}"
+            )
     print(f"- Cases slower than a peer (target 0): {sum(ratio < 1 for ratio in beside_peers)}")
 
 

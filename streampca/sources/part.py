@@ -52,18 +52,16 @@ class Part:
 
     def edges(self, side: int) -> np.ndarray:
         """The flat positions at which a block can start without splitting a chunk."""
-        shape, edges = self.shape(side), np.arange(2)
-        for depth, axis in enumerate(self.axes[side]):
-            inner = self.source.edges(axis)
-            edges = np.append(
-                np.add.outer(edges[:-1] * shape[depth], inner[:-1]), edges[-1] * shape[depth]
-            )
-            unit = math.prod(shape[depth + 1 :])
-            # The next axis offers more edges only if chunks are one position thick along this.
-            if len(inner) <= shape[depth] or len(edges) > 4096:
-                break
-        edges = edges * unit
-        return edges if side else distinct(np.clip(edges, self.start, self.stop)) - self.start
+        shape, axes = self.shape(side), self.axes[side]
+        edges, depth = self.source.edges(axes[0]), 1
+        # The next axis offers more edges only if chunks are one position thick along those before.
+        while depth < len(axes) and math.prod(shape[:depth]) < len(edges) <= 4096:
+            inner = np.add.outer(edges[:-1] * shape[depth], self.source.edges(axes[depth])[:-1])
+            edges, depth = np.append(inner, edges[-1] * shape[depth]), depth + 1
+        edges = edges * math.prod(shape[depth:])
+        if side or (self.start, self.stop) == (0, edges[-1]):
+            return edges
+        return distinct(np.clip(edges, self.start, self.stop)) - self.start
 
     def read(self, rows: slice, features: slice) -> Block:
         columns = list(boxes(self.shape(1), features.start, features.stop))
