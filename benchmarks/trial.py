@@ -1,5 +1,6 @@
 """The terms of one timed run: the case, what a contender is handed, and what it is."""
 
+import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -40,6 +41,7 @@ class Trial:
     @contextmanager
     def timed(self, calls: int = 1) -> Iterator[None]:
         """Add the time spent inside, divided by `calls`. Whatever is outside is free."""
+        os.sync()  # Or the first to flush a file would wait for the data that was just generated.
         start = time.perf_counter()
         yield
         self.seconds += (time.perf_counter() - start) / calls

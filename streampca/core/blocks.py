@@ -23,6 +23,10 @@ def is_sparse(block: Block) -> bool:
     return not isinstance(block, np.ndarray)
 
 
+def is_by_column(block: Block) -> bool:
+    return not is_sparse(block) and abs(block.strides[0]) < abs(block.strides[1])
+
+
 def dense(block: Block) -> np.ndarray:
     return block.toarray() if is_sparse(block) else block
 
@@ -35,6 +39,13 @@ def joined(blocks: Sequence[Block], axis: int) -> Block:
     from scipy import sparse
 
     return (sparse.hstack if axis else sparse.vstack)(blocks, format="csr")
+
+
+def kept_rows(block: Block, keep: np.ndarray) -> Block:
+    """The rows in a mask. A mask on a block that is stored by column would transpose it."""
+    if keep.all():
+        return block
+    return block.T.compress(keep, axis=1).T if is_by_column(block) else block[keep]
 
 
 def is_coarse(dtype: np.dtype) -> bool:
@@ -84,7 +95,7 @@ def shifted_tiles(
         yield slice(None), tile.astype(precision, copy=False)
         return
     rows = min(rows, total)
-    by_column = not is_sparse(block) and abs(block.strides[0]) < abs(block.strides[1])
+    by_column = is_by_column(block)
     buffer = _scratch(rows * width, precision)
     if shift is not None and width < 32 and total > rows and not by_column:
         shift = np.tile(shift, (rows, 1))  # NumPy broadcasts slowly over short rows.

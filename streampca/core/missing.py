@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from streampca.core.blocks import Block, dense, is_sparse, tile_rows
+from streampca.core.blocks import Block, dense, is_sparse, kept_rows, tile_rows
 from streampca.core.options import Options
 from streampca.core.sparse import with_data
 from streampca.errors import InputError
@@ -50,21 +50,26 @@ def _place(column: int, options: Options) -> str:
     return f"row {{row}}, feature {feature:,}"
 
 
-def has_gaps(block: Block) -> bool:
-    """Whether the block may hold NaN or inf. A sum finds out faster than a mask."""
-    if block.dtype.kind != "f":
-        return False
-    with np.errstate(all="ignore"):
-        return not np.isfinite((block.data if is_sparse(block) else block).sum())
+def all_finite(block: Block) -> bool:
+    values = block.data if is_sparse(block) else block
+    return values.dtype.kind != "f" or not _not_finite(values).any()
+
+
+def _not_finite(values: np.ndarray) -> np.ndarray:
+    if values.dtype == np.float16:  # NumPy tests these one at a time, several times slower.
+        return values.view(np.uint16) & 0x7C00 == 0x7C00
+    return np.logical_not(finite := np.isfinite(values), out=finite)
 
 
 def find_gaps(block: Block, rows: np.ndarray, options: Options) -> Block:
     """The mask of NaN, sparse if the block is. `rows` numbers the rows, to place an inf."""
     if is_sparse(block):
-        gaps, infinite = (with_data(block, test(block.data)) for test in (np.isnan, np.isinf))
+        gaps, suspects = with_data(block, _not_finite(block.data)), block.data
     else:
-        gaps, infinite = np.isnan(block), np.isinf(block)
-    if (infinite.data if is_sparse(block) else infinite).any():
+        gaps = _not_finite(block)
+        suspects = block[few] if (few := gaps.any(axis=1)).mean() < 0.1 else block
+    if np.isinf(suspects).any():
+        infinite = with_data(block, np.isinf(block.data)) if is_sparse(block) else np.isinf(block)
         row, column = (axis[0] for axis in infinite.nonzero())
         raise infinity_error(rows[row], column, options)
     return gaps
@@ -72,8 +77,8 @@ def find_gaps(block: Block, rows: np.ndarray, options: Options) -> Block:
 
 def per_row(gaps: Block) -> np.ndarray:
     """How many gaps each row has."""
-    if is_sparse(gaps) or gaps.shape[1] < 1024:
-        return gaps.sum(axis=1)
+    if is_sparse(gaps) or gaps.shape[1] < 1024 or np.isfortran(gaps):
+        return gaps.sum(axis=1, dtype=np.int32)
     return np.array([np.count_nonzero(row) for row in gaps], np.int64)  # Ten times faster.
 
 
@@ -104,8 +109,9 @@ def clean(
             row = partial.argmax()
             raise gap_error(rows[row], int((dense(gaps[[row]])[0] & seen).argmax()), options)
         keep &= ~partial
-    block = filled(block, gaps, values)
-    return block if keep.all() else block[keep], keep, seen
+    if counts[keep].any():
+        block = filled(block, gaps, values)
+    return kept_rows(block, keep), keep, seen
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from streampca.core import missing, threads
-from streampca.core.blocks import Block, dense, is_coarse, is_sparse, tile_rows
+from streampca.core.blocks import Block, dense, is_coarse, is_sparse, kept_rows, tile_rows
 from streampca.core.model import Model
 from streampca.core.options import Options
 from streampca.core.products import Products, Scored
@@ -122,7 +122,9 @@ class Scorer:
             row = int(partial.argmax())
             raise missing.gap_error(start + row, int(dense(gaps[[row]]).argmax()), self.options)
         keep = per_row < (width if self.model.missing == "mean" else 1)
-        return missing.filled(block, gaps, self.mean)[keep], keep
+        if per_row[keep].any():
+            block = missing.filled(block, gaps, self.mean)
+        return kept_rows(block, keep), keep
 
 
 def _among(values: np.ndarray, keep: np.ndarray) -> np.ndarray:

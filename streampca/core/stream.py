@@ -8,6 +8,7 @@ import numpy as np
 
 from streampca.core.blocks import Block, is_sparse, joined
 from streampca.core.forms import Factor, Scatter
+from streampca.core.missing import all_finite
 from streampca.core.options import Options
 from streampca.core.summarize import summarize
 from streampca.core.summary import Summary, merge
@@ -88,11 +89,9 @@ class Stream:
 
 def _moderate(values: np.ndarray) -> bool:
     """Whether all values are finite, with squares that add up without overflow."""
-    if values.dtype.kind != "f" or not values.size:
-        return True
-    if values.dtype.itemsize == 2:  # Its max is ten times slower.
-        return bool(np.isfinite(values).all())
-    return float(np.abs(values).max()) < 1e150
+    if values.dtype.itemsize < 8:
+        return all_finite(values)
+    return not values.size or float(np.abs(values).max()) < 1e150
 
 
 def _copy(block: Block) -> Block:

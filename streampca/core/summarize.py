@@ -11,6 +11,7 @@ from streampca.core import missing, threads
 from streampca.core.blocks import (
     Block,
     is_coarse,
+    kept_rows,
 )
 from streampca.core.options import Options
 from streampca.core.summary import Summary, merge
@@ -46,7 +47,7 @@ def _piece(
     if options.half_life:
         weights = options.decay(height) * (1 if counts is None else counts)
     if counts is not None and not counts.all():
-        block, rows = block[counts > 0], rows[counts > 0]
+        block, rows = kept_rows(block, counts > 0), rows[counts > 0]
     if not len(rows):
         return Summary.empty(width, height)
 
@@ -56,7 +57,7 @@ def _piece(
             return sums_of(block, kept, start, options, recipe)
 
     # The sums reveal NaN and inf, so clean data is never scanned for them.
-    if (sums := attempt(recipe)) is None and missing.has_gaps(block):
+    if (sums := attempt(recipe)) is None and not missing.all_finite(block):
         block, keep, seen = missing.clean(block, rows, options, recipe.means)
         rows, imputed = rows[keep], recipe.means is not None
         if not len(rows):

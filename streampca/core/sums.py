@@ -44,7 +44,7 @@ class Recipe:
     def piece_rows(self, width: int) -> int:
         """Rows that share one shift. A larger block is summarised in pieces."""
         if self.solver == "covariance":
-            return max(2**23 // width, 8 * width) if width > 256 else 2**15
+            return max(2**23 // width, 8 * width) if width > 256 else max(2**19 // width, 2**15)
         if self.solver == "krylov":
             return min(max(2**21 // width, 256), max(2**24 // width, 32), 8192)
         if self.rank:

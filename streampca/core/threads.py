@@ -41,7 +41,8 @@ class _OneBlasThread:
         with self._lock:
             # Set by every thread, since a BLAS built on OpenMP keeps the number for each.
             for library in _blas_libraries("scipy.linalg" in sys.modules):
-                self._before.setdefault(library.filepath, (library, library.num_threads))
+                if library.filepath not in self._before:
+                    self._before[library.filepath] = library, library.num_threads
                 library.set_num_threads(1)
             self._users += 1
 

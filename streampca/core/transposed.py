@@ -62,7 +62,7 @@ def prepare(
     height, width = block.shape
     weights = counts * options.decay(height)
     gaps, totals = None, np.full(width, weights.sum())
-    if missing.has_gaps(block):
+    if not missing.all_finite(block):
         block = np.where(counts[:, None] > 0, block, np.nan)
         gaps = missing.find_gaps(block, np.arange(height), replace(options, columns=features))
         totals = weights @ ~gaps

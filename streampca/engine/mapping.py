@@ -5,6 +5,7 @@ from __future__ import annotations
 import uuid
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -37,11 +38,12 @@ def map_rows(
     if rows.resident:
         result = np.empty((rows.shape[0], *tail), empty.dtype)
 
-        def write(block: Block, start: int) -> None:
-            result[start : start + block.shape[0]] = function(block, start)
+        def write(span: tuple[int, int]) -> None:
+            result[slice(*span)] = function(rows.read(0, *span), span[0])
 
-        with rows.placing_errors():
-            Runner(rows, machine).fold(division, write, threads.no_result)
+        # In memory, a graph would often take longer than the work.
+        with rows.placing_errors(), threads.allowing(division.workers):
+            threads.fold(write, list(pairwise(division.cuts.tolist())))
         return result.reshape(*shape, *tail)
 
     import dask.array as da

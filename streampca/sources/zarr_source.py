@@ -25,6 +25,7 @@ from streampca.sources.base import (
     Source,
     check_single,
     choose,
+    is_zarr,
     reading,
     stamp,
 )
@@ -219,7 +220,8 @@ def _enclosing(node: Any, location: Location | None) -> zarr.Group | None:
     parents = []
     if location is not None and not isinstance(node.store, ZipStore):
         up = location.parent
-        parents = [(up.parent if up.base == "layers" else up).url]
+        up = up.parent if up.base == "layers" else up
+        parents = [up.url] if not up.local or is_zarr(up) else []
     elif node.path:
         parents = [zarr.storage.StorePath(node.store, node.path.rpartition("/")[0])]  # type: ignore[list-item]
     for parent in parents:
