@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from threadpoolctl import threadpool_info
 
 from streampca import IncrementalPCA, jobs
+from streampca.core.blocks import shifted_tiles
 from tests.reference import assert_agrees, batch_pca, counted, read, sample, store
 
 DTYPES = ["bool", "u1", "i1", "u2", ">i2", "i4", "u8", "f2", "f4", ">f4", "f8"]
@@ -155,8 +156,9 @@ def test_a_dask_array_is_computed_once_and_transformed_lazily():
     assert scores.compute().shape == (70_000, 3)
 
 
-def test_the_same_bits_with_any_number_of_workers(tmp_path):
-    path = store(tmp_path / "x", sample(80_000, 64, dtype="f4"), (3000, 64))
+@pytest.mark.parametrize("chunks", [(3000, 64), (80_000, 64), (80_000, 8)])
+def test_the_same_bits_with_any_number_of_workers(tmp_path, chunks):
+    path = store(tmp_path / "x", sample(80_000, 64, dtype="f4"), chunks)
     results = [jobs.run(path, tmp_path / f"{n}", n_components=5, workers=n) for n in (1, 2, 4)]
     assert [result.plan["workers"] for result in results] == [1, 2, 4]
     assert len({result.model_id for result in results}) == 1
@@ -164,6 +166,41 @@ def test_the_same_bits_with_any_number_of_workers(tmp_path):
     assert len({result.mean_error for result in results}) == 1
     with dask.config.set(scheduler="synchronous"):
         assert IncrementalPCA(5).fit(path)._fit.model.id == results[0].model_id
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize(
+    ("shape", "dtype", "offset", "k"),
+    [
+        ((600, 8000), "f4", 0, 1),
+        ((600, 8000), "f2", 0, 5),
+        ((600, 8000), "f8", 1e7, 5),
+        ((70_000, 70), "f4", 0, 5),
+        ((70_000, 70), "f4", 1e4, 5),
+    ],
+)
+def test_a_large_block_is_scored_as_a_whole_would_be(tmp_path, shape, dtype, offset, k, order):
+    """It is cut into pieces for threads, and wide rows into strips."""
+    x = np.asarray(sample(*shape) + offset, dtype, order=order)
+    x[-9] = np.nan
+    pca = IncrementalPCA(k, feature_weights=np.linspace(1, 2, shape[1])).fit(x[:300])
+    z = (x - pca.mean_) * pca.feature_weights
+    fitted = (scores := z @ pca.components_.T) @ pca.components_
+    within = 1e-11 if dtype == "f8" else 2e-5
+    for data in (x, store(tmp_path / "x", x, shape, zarr_format=2, order=order, compressors=None)):
+        found = np.asarray(pca.transform(data))
+        np.testing.assert_allclose(found, scores, 0, within * np.nanstd(scores))
+        errors = pca.reconstruction_error(data)
+        np.testing.assert_allclose(errors, np.square(z - fitted).sum(axis=1), 10 * within)
+    restored = fitted / pca.feature_weights + pca.mean_
+    np.testing.assert_allclose(pca.inverse_transform(found), restored, within, within)
+
+
+def test_every_float16_is_widened_exactly():
+    x = np.arange(2**16, dtype=np.uint16).view(np.float16).reshape(-1, 64)
+    for block in (x, x.T, x[::2, ::2]):
+        [(_, tile)] = shifted_tiles(block, None, np.float32, len(block))
+        np.testing.assert_array_equal(tile, block.astype(np.float32))
 
 
 def test_blas_is_limited_inside_the_work_and_restored_after():

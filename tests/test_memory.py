@@ -35,6 +35,7 @@ def repeated(path, chunk, grid):
     ("solver", "chunk", "grid"),
     [
         ("covariance", (16_384, 256), (60, 1)),
+        ("covariance", (120_000, 128), (9, 1)),
         ("svd", (16_384, 128), (70, 1)),
         ("krylov", (128, 20_000), (60, 1)),
         ("auto", (700, 4000), (1, 55)),
