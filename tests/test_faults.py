@@ -155,6 +155,15 @@ def test_an_append_never_builds_on_another_jobs_unfinished_scores(cli, long_data
     np.testing.assert_allclose(read("s.zarr", "scores"), expected, atol=1e-10)
 
 
+def test_a_model_is_read_only_after_its_killed_commit_is_finished(cli, monkeypatch):
+    store("x.zarr", sample(300, 4), (100, 4))
+    cli("run", "x.zarr", "--out", "out", "-k", 1)
+    with monkeypatch.context() as faulty:
+        faulty.setattr(Outputs, "_put_in_place", None)
+        cli("run", "x.zarr", "--out", "out", "-k", 2, code=1)
+    assert cli("report", "x.zarr", "--model", "out/model.npz", "--out", "out").components == 2
+
+
 def test_a_killed_commit_is_finished_before_another_job_writes_there(cli, monkeypatch):
     store("x.zarr", sample(300, 4), (100, 4))
     cli("fit", "x.zarr", "--model", "m.npz", "-k", 1)

@@ -1,7 +1,9 @@
 """Chunks taken straight from their files are what zarr reads, and damage never passes."""
 
+import os
 from pathlib import Path
 
+import dask
 import dask.array as da
 import numcodecs
 import numpy as np
@@ -92,3 +94,34 @@ def test_a_dask_array_is_bypassed_only_if_it_does_nothing_but_read(tmp_path):
     cases = [(lazy, x), (2 * lazy, 2 * x), (lazy[:300], x[:300]), (edited, edited.compute())]
     for given, values in [*cases, (lazy.persist(), x)]:
         assert_agrees(IncrementalPCA().fit(given), batch_pca(values))
+
+
+@pytest.mark.parametrize("kind", ["zarr", "npy", "small npy files"])
+def test_files_are_not_held_open(tmp_path, kind):
+    resource = pytest.importorskip("resource")
+    x = np.tile(np.clip(10 * sample(1024, 2048) + 128, 0, 255).astype("u1"), (40, 1))
+    if kind == "zarr":
+        path = store(tmp_path / "x", x, (1024, 2048), compressors=None)
+    elif kind == "npy":
+        np.save(path := tmp_path / "x.npy", x)
+    else:
+        path, x = tmp_path / "*.npy", x[:600, :20]
+        for i, rows in enumerate(np.split(x, 60)):
+            np.save(tmp_path / f"{i}.npy", rows)
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 12, limits[1]))
+    try:
+        with dask.config.set(num_workers=2):
+            assert IncrementalPCA(2, solver="krylov").fit(path).n_samples_seen_ == len(x)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def test_an_uncompressed_sparse_store_may_have_unsorted_indices(tmp_path):
+    x = sample(50, 4)
+    attributes = {"encoding-type": "csr_matrix", "shape": x.shape}
+    group = zarr.create_group(tmp_path / "x", attributes=attributes)
+    parts = {"data": x[:, ::-1].ravel(), "indices": np.tile([3, 2, 1, 0], 50)}
+    for name, values in (parts | {"indptr": np.arange(0, 201, 4)}).items():
+        group.create_array(name, data=values, chunks=values.shape, compressors=None)
+    assert_agrees(IncrementalPCA().fit(tmp_path / "x"), batch_pca(x))

@@ -113,7 +113,7 @@ def shifted_tiles(
 
 def _widened(values: np.ndarray, out: np.ndarray) -> np.ndarray:
     """float16 as float32, by looking each value up. That is twice as fast as NumPy's cast."""
-    codes, flat = (values.T, out.T) if np.isfortran(out) else (values, out)
+    codes, flat = (values.T, out.T) if is_by_column(out) else (values, out)
     for first in range(0, len(flat), step := max(2**16 // flat.shape[1], 1)):
         strip = slice(first, first + step)
         _every_float16().take(codes[strip].view(np.uint16), out=flat[strip], mode="wrap")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from streampca.core.blocks import Block, dense, is_sparse, kept_rows, tile_rows
+from streampca.core.blocks import Block, dense, is_by_column, is_sparse, kept_rows, tile_rows
 from streampca.core.options import Options
 from streampca.core.sparse import with_data
 from streampca.errors import InputError
@@ -77,7 +77,7 @@ def find_gaps(block: Block, rows: np.ndarray, options: Options) -> Block:
 
 def per_row(gaps: Block) -> np.ndarray:
     """How many gaps each row has."""
-    if is_sparse(gaps) or gaps.shape[1] < 1024 or np.isfortran(gaps):
+    if is_sparse(gaps) or gaps.shape[1] < 1024 or is_by_column(gaps):
         return gaps.sum(axis=1, dtype=np.int32)
     return np.array([np.count_nonzero(row) for row in gaps], np.int64)  # Ten times faster.
 

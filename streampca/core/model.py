@@ -50,7 +50,7 @@ class Model:
         return values if self.used is None else values.take(self.used, axis=-1)
 
     @property
-    def centre(self) -> np.ndarray:
+    def subtracted(self) -> np.ndarray:
         """What is subtracted from each row; NaN at features that are not in use."""
         return self.mean if self.center else 0 * self.mean
 

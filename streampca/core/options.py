@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from streampca.core.blocks import is_by_column
 from streampca.errors import InputError
 
 
@@ -83,7 +84,7 @@ class Options:
         """The chosen columns of a block or of a per-feature vector. Needs bound options."""
         if self.columns is None:
             return values
-        if isinstance(values, np.ndarray) and not np.isfortran(values):
+        if isinstance(values, np.ndarray) and (values.ndim == 1 or not is_by_column(values)):
             return values.take(self.columns, axis=-1)
         return values[:, self.columns]
 

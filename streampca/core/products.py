@@ -13,9 +13,9 @@ from streampca.core import sparse, threads
 from streampca.core.blocks import Block, dense, is_sparse, shifted_tiles
 from streampca.core.model import Model
 
-# How many times the least variance a squared mean may be, and still be taken off after the
-# product. The scores then lose about 1e-5 of that component's deviation in float32, or 1e-12.
-_MEAN_WITHIN = {np.float32: 1e4, np.float64: 1e8}
+# A mean is taken off after the product if it is no larger than an ordinary centred row, or if its
+# square is within this many times the least variance. It then adds little to the scores' rounding.
+_MEAN_WITHIN = {np.float32: 1e2, np.float64: 1e6}
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,10 @@ _ROWS = 512
 def pieces(height: int, model_shape: tuple[int, ...]) -> list[slice]:
     """All the rows of a block, or those of a very large one in parts that threads can share."""
     k, width = model_shape
-    rows = max(2**21 // width, min(max(2 * k, 192), 512))  # Enough to repay reading the model.
-    return threads.spans(height, rows if height > rows and height * width > 2**22 else height + 1)
+    if height * width <= 2**22:
+        return [slice(0, height)]
+    worthwhile = min(max(2 * k, 192), _ROWS)  # Enough to repay reading the model.
+    return threads.spans(height, max(2**21 // width, worthwhile))
 
 
 def _strips(height: int, width: int) -> list[slice]:
@@ -52,7 +54,7 @@ class Products:
 
     def __init__(self, model: Model, precision: Any) -> None:
         self.model, self.precision = model, precision
-        self.centre, scaling = model.in_use(model.centre), model.in_use(model.scaling)
+        self.subtracted, scaling = model.in_use(model.subtracted), model.in_use(model.scaling)
         self.scaling = scaling if (scaling != 1).any() else None
         self.complete = len(model.variances) == len(scaling)
 
@@ -67,21 +69,21 @@ class Products:
         axes = self.components
         if self.scaling is not None:
             axes = (self.model.in_use(self.model.components) * scaling).astype(self.precision)
-        size, least = np.square(self.centre * scaling).sum(), self.model.variances[-1]
+        small = self.model.total_variance + _MEAN_WITHIN[self.precision] * self.model.variances[-1]
         # Without a shift, a block is multiplied where it lies.
-        shift = None if size < _MEAN_WITHIN[self.precision] * least else self._shift
-        rest = self.centre if shift is None else self.centre - shift
+        shift = None if np.square(self.subtracted * scaling).sum() < small else self._shift
+        rest = self.subtracted if shift is None else self.subtracted - shift
         return shift, axes.T, np.einsum("ij,j->i", axes, rest).astype(self.precision)
 
     @cached_property
     def _shift(self) -> np.ndarray:
-        return self.centre.astype(self.precision, copy=False)
+        return self.subtracted.astype(self.precision, copy=False)
 
     @cached_property
     def _backward(self) -> np.ndarray:
         """The mean rides along as one more component, which saves a pass over the result."""
         model = self.model
-        axes = np.vstack([model.components, model.centre], dtype=self.precision)
+        axes = np.vstack([model.components, model.subtracted], dtype=self.precision)
         if model.whiten:
             axes[:-1] *= np.sqrt(model.variances)[:, None]
         if self.scaling is not None:
@@ -114,7 +116,7 @@ class Products:
             rows[:, :-1] = scores[span]
             np.matmul(rows, axes, out=result[span])
 
-        threads.fold(piece, pieces(len(scores), axes.shape))
+        threads.each(piece, pieces(len(scores), axes.shape))
         return result
 
     def score(self, block: Block, by_residual: bool = False) -> Scored:
@@ -148,7 +150,7 @@ class Products:
     @cached_property
     def _remainder(self) -> np.ndarray | None:
         """What rounding cut from the mean, if the mean so dwarfs the spread that it matters."""
-        lost, model = self.centre - self._shift, self.model
+        lost, model = self.subtracted - self._shift, self.model
         spread = min(model.variances[-1], model.residual_variances[0] or np.inf)
         matters = np.square(lost * model.in_use(model.scaling)).sum() > 1e-11 * spread
         return lost.astype(self.precision) if matters else None
@@ -166,8 +168,8 @@ class Products:
 
     def _sparse_rows(self, block: Block) -> tuple[Block, np.ndarray, np.ndarray]:
         """The fitted space's rows as `y - rest`, with `y` as sparse as the block; the scores."""
-        y, shift = sparse.shifted(block, self.centre)
-        rest = self.centre - shift
+        y, shift = sparse.shifted(block, self.subtracted)
+        rest = self.subtracted - shift
         if self.scaling is not None:
             y.data *= self.scaling[y.indices]
             rest *= self.scaling

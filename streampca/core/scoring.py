@@ -81,7 +81,7 @@ class Scorer:
     def fitted_space(self, block: Block) -> np.ndarray:
         """A few rows, centred and scaled in float64, with gaps at the mean."""
         rows, exact = dense(self.options.select(block)), self.exact
-        centred = np.where(np.isnan(rows), self.mean, rows) - exact.centre
+        centred = np.where(np.isnan(rows), self.mean, rows) - exact.subtracted
         return centred if exact.scaling is None else centred * exact.scaling
 
     def _for(self, block: Block) -> Products:

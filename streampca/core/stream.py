@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from streampca.core.blocks import Block, is_sparse, joined
-from streampca.core.forms import Factor, Scatter
+from streampca.core.forms import Scatter
 from streampca.core.missing import all_finite
 from streampca.core.options import Options
 from streampca.core.summarize import summarize
@@ -23,7 +23,8 @@ class Stream:
     options: Options
     folded: Summary
     rank: int | None = None  # Truncate to this many directions; None keeps the result exact.
-    threads: int = 0  # For a large batch. 0 until this and `rank` have been planned.
+    threads: int = 1  # For a large batch.
+    planned: bool = False  # Whether `rank` and `threads` have been settled.
     held: list[tuple[Block, np.ndarray | None]] = field(default_factory=list)
     held_rows: int = 0
     _whole: Summary | None = None
@@ -73,13 +74,13 @@ class Stream:
         options, solver = self.options, self.options.solver
 
         def plus(earlier: Summary, recipe: Recipe) -> Summary:
-            with allowing(self.threads or 1):
+            with allowing(self.threads):
                 more = summarize(block, summary.rows, weights, options, recipe)
             return merge(earlier, more, options).compact(options)
 
         if solver == "covariance":
             return plus(summary.as_scatter(), Recipe())
-        exact = self.rank is None and not (isinstance(summary.form, Factor) and summary.form.rank)
+        exact = self.rank is None and summary.kept_rank is None
         if solver == "auto" and exact and summary.used + block.shape[0] > len(summary.seen):
             trial = plus(summary.as_scatter(), Recipe())
             if _well_conditioned(trial, options):

@@ -55,6 +55,11 @@ class Summary:
         return min(max(self.used, int(self.count)), int(self.seen.sum()))
 
     @property
+    def kept_rank(self) -> int | None:
+        """The directions that the form is truncated to as it grows; None if it keeps all."""
+        return self.form.rank if isinstance(self.form, Factor) else None
+
+    @property
     def truncated(self) -> bool:
         return isinstance(self.form, Factor) and bool(self.form.dropped.any())
 

@@ -59,7 +59,7 @@ one_blas_thread = _OneBlasThread()
 
 @contextmanager
 def allowing(threads: int) -> Iterator[None]:
-    """Let `fold` use this many threads. Outside of this context it uses none."""
+    """Let `fold` use this many threads. Outside of this context it has only the caller's."""
     token = _allowed.set(threads)
     try:
         yield
@@ -67,13 +67,7 @@ def allowing(threads: int) -> Iterator[None]:
         _allowed.reset(token)
 
 
-def no_result(*_: Any) -> None:
-    """The merge of work that only writes."""
-
-
-def fold(
-    work: Callable[[Any], Any], items: Sequence[Any], merge: Callable[[Any, Any], Any] = no_result
-) -> Any:
+def fold(work: Callable[[Any], Any], items: Sequence[Any], merge: Callable[[Any, Any], Any]) -> Any:
     """`merge` of `work(item)` over the items, in order: the same to the bit on any threads."""
     if len(items) == 1:
         return work(items[0])
@@ -82,6 +76,11 @@ def fold(
             return reduce(merge, map(work, items))
         with ThreadPoolExecutor(threads) as pool:
             return reduce(merge, _ahead(pool, threads, work, items))
+
+
+def each(work: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+    """`work(item)` for all the items, on the threads that are allowed."""
+    return fold(lambda item: [work(item)], items, list.__iadd__)
 
 
 def _ahead(

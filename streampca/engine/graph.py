@@ -19,7 +19,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from streampca.core.blocks import Block
+from streampca.core.blocks import Block, is_sparse
 from streampca.core.threads import allowing, one_blas_thread
 from streampca.engine.division import Pass
 from streampca.engine.machine import Machine
@@ -64,6 +64,8 @@ class _Job:
         if block is None:
             assert self.rows is not None
             block = self.rows.read(self.side, start, stop)
+            if self.keep and not (is_sparse(block) or block.flags.writeable or self.rows.resident):
+                block = block.copy("K")  # It may be a mapping, which holds its file open.
         if self.keep:
             self.kept[key] = block
         return self.work(block, start)

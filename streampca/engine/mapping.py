@@ -43,7 +43,7 @@ def map_rows(
 
         # In memory, a graph would often take longer than the work.
         with rows.placing_errors(), threads.allowing(division.workers):
-            threads.fold(write, list(pairwise(division.cuts.tolist())))
+            threads.each(write, list(pairwise(division.cuts.tolist())))
         return result.reshape(*shape, *tail)
 
     import dask.array as da
@@ -63,11 +63,8 @@ def in_pieces(
     function: RowFunction, model_shape: tuple[int, ...], block: Block, start: int
 ) -> np.ndarray:
     """`function(block, start)`, on several threads if the block is large and they are allowed."""
-
-    def piece(span: slice) -> list[np.ndarray]:
-        return [function(block[span], start + span.start)]
-
-    return joined(threads.fold(piece, pieces(block.shape[0], model_shape), list.__add__), 0)
+    spans = pieces(block.shape[0], model_shape)
+    return joined(threads.each(lambda span: function(block[span], start + span.start), spans), 0)
 
 
 def mean_of_rows(

@@ -90,10 +90,10 @@ def truncation(options: Options) -> int:
 
 def plan_stream(summary: Summary, options: Options, machine: Machine) -> tuple[int | None, int]:
     """The rank to truncate a stream to, or None to keep it exact, and the threads it may use."""
-    width, form = len(summary.seen), summary.form
+    width = len(summary.seen)
     fixed, whole = BASE_BYTES + 4 * 8 * min(2**22, 6 * width**2), 8 * 8 * width**2
-    if settled := isinstance(form, Scatter) or (isinstance(form, Factor) and bool(form.rank)):
-        rank = form.rank if isinstance(form, Factor) else None
+    if settled := isinstance(summary.form, Scatter) or summary.kept_rank is not None:
+        rank = summary.kept_rank
     elif options.solver == "krylov":
         raise InputError(
             "`solver='krylov'` reads the data several times, so it cannot follow a stream. "

@@ -9,7 +9,6 @@ from typing import Any
 from streampca.core.blocks import Block
 from streampca.core.limits import Limits
 from streampca.core.scoring import Scorer, score_dtype
-from streampca.core.threads import no_result
 from streampca.engine.division import divide_for_output
 from streampca.engine.graph import Runner
 from streampca.jobs import inputs, scoring
@@ -23,24 +22,36 @@ from streampca.storage import model_file, record, results
 from streampca.storage.archive import replacing
 from streampca.storage.checkpoints import digest
 from streampca.storage.fit import Fit
-from streampca.storage.outputs import ERRORS, PAGE, REPORT, REPORTING, Outputs, claim
+from streampca.storage.outputs import (
+    ERRORS,
+    PAGE,
+    REPORT,
+    REPORTING,
+    Outputs,
+    claim,
+    finish_commits,
+)
 
 
-def _model_and_rows(
-    source: Any, model: PathLike, given: dict[str, Any], settings: Settings
-) -> tuple[Fit, Rows]:
+def _load(
+    model: PathLike, given: dict[str, Any], settings: Settings, folder: Location, *names: str
+) -> Fit:
+    """The model to apply, for a job that will write `names` in `folder`."""
+    if not settings.dry_run:
+        finish_commits(folder, names)
     fit = model_file.load(Location.of(model), to_apply=True)
-    rows = inputs.for_model(source, fit, given, settings)
     if "missing" in given:
         fit = replace(fit, model=replace(fit.model, missing=given["missing"]))
-    return fit, rows
+    return fit
 
 
 def project(source: Any, model: PathLike, out: PathLike, **keywords: Any) -> Result:
     """Write the scores of `source` to the Zarr group `out`. A rerun adds only new rows."""
     given, settings = split("project", keywords)
-    fit, rows = _model_and_rows(source, model, given, settings)
-    (folder, name), total = inputs.file_in_folder(out), rows.shape[0]
+    folder, name = inputs.file_in_folder(out)
+    fit = _load(model, given, settings, folder, name)
+    rows = inputs.for_model(source, fit, given, settings)
+    total = rows.shape[0]
     with inputs.machine_for(given, settings) as machine:
         plan = scoring.plan_scoring(rows, machine, len(fit.model.variances))[0].describe()
         if settings.dry_run:
@@ -56,9 +67,10 @@ def project(source: Any, model: PathLike, out: PathLike, **keywords: Any) -> Res
 def reconstruct(scores: Any, model: PathLike, out: PathLike, **keywords: Any) -> Result:
     """Write the data that `scores` stand for to the Zarr group `out`, in the original shape."""
     given, settings = split("reconstruct", keywords)
-    fit = model_file.load(Location.of(model), to_apply=True)
+    folder, name = inputs.file_in_folder(out)
+    fit = _load(model, given, settings, folder, name)
     rows = scoring.open_scores(scores, fit.model, settings.span)
-    (folder, name), total, features = inputs.file_in_folder(out), rows.shape[0], fit.layout.features
+    total, features = rows.shape[0], fit.layout.features
     dtype = score_dtype(rows.dtype)
     with inputs.machine_for(given, settings) as machine:
         division, chunk = divide_for_output(
@@ -74,12 +86,16 @@ def reconstruct(scores: Any, model: PathLike, out: PathLike, **keywords: Any) ->
             target = group.array("reconstruction", rows.samples, chunk, features, dtype, order)
             runner = Runner(rows, machine, outputs.checkpoints(scope) if scope else None)
             work = partial(_reconstruct, Scorer(fit.model), target)
-            runner.fold(division, work, no_result, label="reconstruct", key=group.attempt)
+            runner.fold(division, work, _no_result, label="reconstruct", key=group.attempt)
             group.finish({})
             written = outputs.commit()
     return Result.of(
         "reconstruct", total, fit, rows_scored=total, outputs=written, plan=division.describe()
     )
+
+
+def _no_result(*_: None) -> None:
+    """The merge of a pass whose tasks only write."""
 
 
 def _reconstruct(scorer: Scorer, target: results.Target, block: Block, start: int) -> None:
@@ -89,7 +105,8 @@ def _reconstruct(scorer: Scorer, target: results.Target, block: Block, start: in
 def report(source: Any, model: PathLike, out: PathLike, **keywords: Any) -> Result:
     """Write errors.zarr, report.json and report.html for `source` to the folder `out`."""
     given, settings = split("report", keywords)
-    fit, rows = _model_and_rows(source, model, given, settings)
+    fit = _load(model, given, settings, Location.of(out), *REPORTING)
+    rows = inputs.for_model(source, fit, given, settings)
     total = rows.shape[0]
     if settings.new_only:
         rows = rows.take(new_rows(fit, rows)[1])

@@ -39,9 +39,7 @@ class _Work:
 
     def __call__(self, block: Block, start: int) -> Statistics | None:
         spans = pieces(block.shape[0], self.scorer.model.components.shape)
-        parts = threads.fold(
-            lambda span: [self._piece(block[span], start + span.start)], spans, list.__add__
-        )
+        parts = threads.each(lambda span: self._piece(block[span], start + span.start), spans)
         for name, target in self.targets.items():
             target.write(start, joined([values[name] for values, _ in parts], 0))
         return reduce(_merge, (statistics for _, statistics in parts))

@@ -102,7 +102,7 @@ class State:
 
     def add(self, data: Any, weights: Any) -> None:
         """Take in a batch, or leave everything as it was."""
-        if not self.stream.threads:
+        if not self.stream.planned:
             self._plan()
         if self.is_block(data):
             _feed(self.stream, data, flat_weights(weights, (len(data),)), 0)
@@ -136,6 +136,7 @@ class State:
         stream, options = self.stream, self.options
         check_extensible(summary := stream.folded)
         stream.rank, stream.threads = plan_stream(summary, options, Machine.current(options.memory))
+        stream.planned = True
 
     def with_options(self, options: Options) -> State:
         """The same rows, after set_params."""

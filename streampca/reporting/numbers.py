@@ -207,7 +207,7 @@ def _profiles(fit: Fit, statistics: Statistics) -> dict[str, Any]:
     values = np.full((len(kept), 2, *grid.shape), np.nan)
     values[..., model.mask[grid]] = kept
     scaling = np.where(model.scaling > 0, model.scaling, np.nan)
-    values = values / scaling[grid] + model.mean[grid] * model.center
+    values = values / scaling[grid] + model.subtracted[grid]
     few = grid.ndim == 1 and len(grid) <= FEW_FEATURES
     variances = derived.per_feature(
         derived.variance, fit.summary, fit.options, len(scaling), np.nan

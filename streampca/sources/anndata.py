@@ -79,7 +79,8 @@ class SparseSource(Source):
 
         ends = np.asarray(self.indptr[int(start) : int(stop) + 1])
         box = (slice(int(ends[0]), int(ends[-1])),)
-        data, indices = self.data[box], self.indices[box]
+        # They are sorted in place below.
+        data, indices = (np.require(a[box], requirements="W") for a in (self.data, self.indices))
         ends = (ends - ends[0]).astype(np.result_type(indices.dtype, np.int32))
         shape = (stop - start, self.shape[not self.by_column])
         lines = csr_array((data.astype(self.dtype, copy=False), indices, ends), shape=shape)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import hashlib
+import io
+import mmap
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -81,6 +83,20 @@ class Source:
 
 def is_zarr(location: Location) -> bool:
     return any((location / name).exists() for name in ZARR_METADATA)
+
+
+def file_bytes(file: Any, start: int, size: int) -> memoryview:
+    """Part of an open file. A large one is mapped, which spares a copy and its fresh pages.
+
+    A mapping holds a file descriptor, so what is kept for long must be copied.
+    """
+    if size >= 2**20 and isinstance(getattr(file, "raw", None), io.FileIO):
+        skip = start % mmap.ALLOCATIONGRANULARITY
+        with suppress(OSError):  # Some mounts cannot map.
+            span = {"length": skip + size, "offset": start - skip, "access": mmap.ACCESS_READ}
+            return memoryview(mmap.mmap(file.fileno(), **span))[skip:]
+    file.seek(start)
+    return memoryview(file.read(size))
 
 
 def distinct(ascending: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ import numpy as np
 
 from streampca.core.blocks import Block
 from streampca.location import Location
-from streampca.sources.base import Box, Source, reading
+from streampca.sources.base import Box, Source, file_bytes, reading
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -30,13 +30,8 @@ class NpySource(Source):
         with reading(self.name), self.location.open() as file:
             for first in range(0, count, step):
                 part = (min(step, count - first), *shape[1:])
-                if self.location.local:
-                    stored = np.asarray(
-                        np.memmap(file, self.dtype, "r", start + first * slab, part)
-                    )
-                else:
-                    file.seek(start + first * slab)
-                    stored = np.frombuffer(file.read(part[0] * slab), self.dtype).reshape(part)
+                data = file_bytes(file, start + first * slab, part[0] * slab)
+                stored = np.frombuffer(data, self.dtype).reshape(part)
                 if whole:
                     values = stored
                 else:

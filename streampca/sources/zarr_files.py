@@ -8,7 +8,6 @@ stored bytes to numcodecs directly. Any other layout, and any other store, is le
 from __future__ import annotations
 
 import math
-import mmap
 import os
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,9 +18,10 @@ import numpy as np
 import zarr
 from zarr.storage import LocalStore
 
+from streampca.sources.base import file_bytes
+
 Index = tuple[int, ...]
 
-_MAPPED_BYTES = 2**20
 _COMPRESSORS = {"zstd": numcodecs.Zstd, "blosc": numcodecs.Blosc}
 _SHARD_INDEX = [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}]
 _ABSENT = 2**64 - 1
@@ -67,7 +67,9 @@ class ChunkFiles:
         """A whole chunk: `out`, if it could be decoded there. `shards` keeps the last one open."""
         data = self._file(index) if self.per_shard is None else self._in_shard(index, shards)
         if data is None:
-            return np.broadcast_to(self.dtype.type(self.metadata.fill_value or 0), self.chunk)
+            out, fill = self.empty(self.chunk) if out is None else out, self.metadata.fill_value
+            out[...] = 0 if fill is None else fill
+            return out
         if self.compressor is None:
             stored = np.frombuffer(data, self.dtype).reshape([self.chunk[a] for a in self.order])
             return stored.transpose(self._back)
@@ -78,11 +80,8 @@ class ChunkFiles:
 
     def _file(self, index: Index) -> memoryview | None:
         try:
-            with open(f"{self.folder}/{self.metadata.encode_chunk_key(index)}", "rb", 0) as file:
-                if os.fstat(file.fileno()).st_size < _MAPPED_BYTES:
-                    return memoryview(file.read())
-                # Mapping spares a copy, and the fresh pages for it.
-                return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+            with open(f"{self.folder}/{self.metadata.encode_chunk_key(index)}", "rb") as file:
+                return file_bytes(file, 0, os.fstat(file.fileno()).st_size)
         except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
             return None
 

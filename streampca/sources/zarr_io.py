@@ -15,7 +15,7 @@ from streampca.sources.base import Box, reading
 from streampca.sources.zarr_files import ChunkFiles, Index
 
 # A chunk's index, the part of it that is wanted, and where that goes in the box.
-_Piece = tuple[Index, Box, Box]
+_Overlap = tuple[Index, Box, Box]
 
 _LARGE_BYTES = 2**20
 
@@ -26,26 +26,26 @@ class Reader:
     def __init__(self, array: zarr.Array, name: str) -> None:
         self.array, self.name, self.files = array, name, ChunkFiles.of(array)
         self.chunk = array.chunks
-        self.chunk_bytes = math.prod(self.chunk) * array.dtype.itemsize
+        self.decoded_bytes = math.prod(self.chunk) * array.dtype.itemsize
 
     def __getitem__(self, box: Box) -> np.ndarray:
         files, shape = self.files, tuple(span.stop - span.start for span in box)
         # zarr fetches ten chunks at once. That hides a store's latency, but only small ones fit.
-        if files is None and self.chunk_bytes < _LARGE_BYTES:
+        if files is None and self.decoded_bytes < _LARGE_BYTES:
             with suppress(Exception):  # Reading the chunks one by one finds the culprit.
                 return np.asarray(self.array[box])
-        pieces = _pieces(box, self.chunk)
+        overlaps = _overlaps(box, self.chunk)
         shards: dict[Index, Any] = {}
-        if len(pieces) == 1 and (files is None or shape == self.chunk):
-            return self._part(*pieces[0][:2], shards, None)
+        if len(overlaps) == 1 and (files is None or shape == self.chunk):
+            return self._part(*overlaps[0][:2], shards, None)
         values = np.empty(shape, self.array.dtype) if files is None else files.empty(shape)
 
         def fill(span: slice) -> None:
-            for index, inside, place in pieces[span]:
+            for index, inside, place in overlaps[span]:
                 if (part := self._part(index, inside, shards, out := values[place])) is not out:
                     out[...] = part
 
-        threads.fold(fill, threads.spans(len(pieces), max(_LARGE_BYTES // self.chunk_bytes, 1)))
+        threads.each(fill, threads.spans(len(overlaps), max(_LARGE_BYTES // self.decoded_bytes, 1)))
         return values
 
     def _part(self, index: Index, inside: Box, shards: dict[Index, Any], out: Any) -> np.ndarray:
@@ -65,7 +65,7 @@ class Reader:
                 raise
 
 
-def _pieces(box: Box, chunk: tuple[int, ...]) -> list[_Piece]:
+def _overlaps(box: Box, chunk: tuple[int, ...]) -> list[_Overlap]:
     axes = []
     for span, size in zip(box, chunk, strict=True):
         along = []

@@ -43,7 +43,7 @@ class ZarrSource(Source):
     def of(cls, array: zarr.Array, name: str, **rest: Any) -> ZarrSource:
         reader = Reader(array, name)
         facts: dict[str, Any] = {"shape": array.shape, "dtype": array.dtype, "chunks": array.chunks}
-        needed = max(2 * reader.chunk_bytes, 2**24)
+        needed = max(2 * reader.decoded_bytes, 2**24)
         return cls(name=name, reader=reader, chunk_bytes=needed, **facts, **rest)
 
     @property

@@ -69,12 +69,16 @@ class Outputs:
             self.discard()
         return tuple((self.folder / name).name for name in self.names)
 
+    @property
+    def is_ready(self) -> bool:
+        """Whether a commit has begun and not ended."""
+        return self.folder.local and (self._work / "ready").exists()
+
     def recover(self) -> None:
         """Finish the commit of a job that was killed. Two later jobs may both come upon it."""
-        if self.folder.local and (ready := self._work / "ready").exists():
-            with FileLock((self.folder / HIDDEN / "recovery").url):
-                if ready.exists():
-                    self._put_in_place()
+        with FileLock((self.folder / HIDDEN / "recovery").url):
+            if self.is_ready:
+                self._put_in_place()
 
     def _put_in_place(self) -> None:
         """The old groups and reports go first, so that old and new never mix."""
@@ -120,18 +124,35 @@ def claim(
         _check_folder(outputs, sources)
     for name in names:
         _check_ours(folder / name)
-    with ExitStack() as locks:
-        for name in names:
-            locks.enter_context(_locked(folder, name))
-        # Any job that was killed while committing may have had some of these names among its own.
-        for theirs in (RUN, REPORTING, *([name] for name in names)):
-            if set(names) & set(theirs):
-                Outputs(folder, theirs).recover()
+    with _held(folder, names):
         try:
             yield outputs
         except InputError:
             outputs.discard()  # A rerun would fail the same way, so nothing here is of use.
             raise
+
+
+def finish_commits(folder: Location, names: Sequence[str]) -> None:
+    """What `claim` would recover, before a job reads a model that may be among it."""
+    if _half_committed(folder, names):
+        with _held(folder, names):
+            pass
+
+
+def _half_committed(folder: Location, names: Sequence[str]) -> list[Outputs]:
+    """The outputs of killed jobs that had some of these names among their own."""
+    others = [Outputs(folder, theirs) for theirs in (RUN, REPORTING, *([name] for name in names))]
+    return [other for other in others if set(names) & set(other.names) and other.is_ready]
+
+
+@contextmanager
+def _held(folder: Location, names: Sequence[str]) -> Iterator[None]:
+    with ExitStack() as locks:
+        for name in names:
+            locks.enter_context(_locked(folder, name))
+        for other in _half_committed(folder, names):
+            other.recover()
+        yield
 
 
 @contextmanager
