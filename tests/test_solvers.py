@@ -255,3 +255,10 @@ def test_weights_on_wide_data_add_no_pile_of_null_components(route, side):
         pca = IncrementalPCA(k).fit(x, sample_weight=50)
         assert pca.n_components_ == expected
         assert_agrees(pca.with_components(9), batch_pca(x, weights=np.full(10, 50)))
+
+
+@pytest.mark.parametrize("solver", ["covariance", "svd"])
+def test_a_direct_solver_given_by_name_gives_a_model_that_goes_on(tmp_path, solver):
+    x = sample(120, 1500)
+    pca = IncrementalPCA(3, solver=solver).fit(store(tmp_path / "x", x[:100], (100, 100)))
+    assert_agrees(pca.partial_fit(x[100:]), batch_pca(x))

@@ -125,3 +125,15 @@ def test_an_uncompressed_sparse_store_may_have_unsorted_indices(tmp_path):
     for name, values in (parts | {"indptr": np.arange(0, 201, 4)}).items():
         group.create_array(name, data=values, chunks=values.shape, compressors=None)
     assert_agrees(IncrementalPCA().fit(tmp_path / "x"), batch_pca(x))
+
+
+@pytest.mark.parametrize("index_location", ["start", "end"])
+@pytest.mark.parametrize("where", ["folder", "memory"])
+def test_unwritten_chunks_within_a_shard_are_not_taken_for_data(tmp_path, where, index_location):
+    x, shards = sample(1000, 6), {"shape": (800, 6), "index_location": index_location}
+    target = tmp_path / "x" if where == "folder" else {}
+    array = zarr.create_array(target, shape=(1550, 6), dtype="f8", chunks=(100, 3), shards=shards)
+    array[:1000] = x
+    with pytest.raises(InputError, match="no chunk stored for rows 1,000 to 1,549"):
+        IncrementalPCA().fit(array)
+    assert_agrees(IncrementalPCA().fit(open_source(array, unwritten="skip")), batch_pca(x))

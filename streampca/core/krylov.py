@@ -93,7 +93,7 @@ def iterate(
             residuals <= np.sqrt(tol) * top / 2 + floor * np.sqrt(top[0] * top) + floor**2 * top[0]
         )
         done = k <= len(top) and small[:k].all() and (errors[:k] <= allowed).all()
-        log.debug("krylov pass %d: %d of %d converged", number, small[:k].sum(), k)
+        log.info("After pass %d, %d of %d components have converged.", number, small[:k].sum(), k)
         if (done and (number >= _MIN_PASSES or len(basis) >= room)) or number == MAX_PASSES:
             break
         if (noise[: len(allowed)] > allowed / 2).any() or len(basis) >= room:

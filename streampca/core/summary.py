@@ -103,7 +103,7 @@ def check_extensible(summary: Summary) -> None:
         raise InputError(
             "This model kept only its leading components, as a fit of wide data does, so rows "
             "cannot be added to it. Fit all the data again, or fit the parts with `solver='svd'` "
-            "or `solver='covariance'`, which can be merged."
+            "or, given the `memory` for it, `solver='covariance'`."
         )
     if summary.imputed:
         raise InputError(

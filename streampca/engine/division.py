@@ -24,7 +24,7 @@ MAX_TASKS = 4096
 class TooBig(InputError):
     """Work that cannot fit the budget."""
 
-    needed = 0
+    advised = 0
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,7 @@ class Pass:
     peak: int  # Projected bytes in this process.
     budget: int
     needed: int  # The least budget that would do.
+    advised: int  # One that would also decode each chunk only once, unless that needs far more.
     lacking: int  # Bytes that each task lacks, if tasks run in other processes.
 
     @property
@@ -67,10 +68,10 @@ class Pass:
         error = TooBig(
             f"{rows.name} ({rows.shape[0]:,} x {rows.shape[1]:,}) needs more than the "
             f"{format_bytes(self.budget)} of memory allowed. "
-            f"`memory='{format_bytes(self.needed)}'` would do; fewer components or smaller "
+            f"`memory='{format_bytes(self.advised)}'` would do; fewer components or smaller "
             "chunks need less."
         )
-        error.needed = self.needed
+        error.advised = self.advised
         return error
 
     def describe(self) -> dict[str, Any]:
@@ -133,6 +134,7 @@ def divide(rows: Rows, machine: Machine, side: int, needs: Needs) -> Pass:
         spare = max((free - tree) // workers - each, 0) // helper
         threads = min(machine.threads // workers, 1 + spare, 1 + int(longest * size) // 2**20)
         here = workers * (each + (threads - 1) * helper)
+    needed, once = (held + max(needs.after, task_bytes(n) if here else 0) for n in (least, grain))
     return Pass(
         side=side,
         cuts=cuts,
@@ -142,7 +144,8 @@ def divide(rows: Rows, machine: Machine, side: int, needs: Needs) -> Pass:
         decodes=math.ceil(grain / most),
         peak=held + max(tree + here, needs.after),
         budget=machine.budget,
-        needed=held + max(needs.after, task_bytes(least) if here else 0),
+        needed=needed,
+        advised=once if once <= 3 * needed else needed,
         lacking=0 if here else task_bytes(least) - free,
     )
 

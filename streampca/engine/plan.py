@@ -77,10 +77,12 @@ def plan_fit(rows: Rows, options: Options, machine: Machine, prior: Summary | No
             for solver in (solvers if options.solver == "auto" else [options.solver])
             for side in sides
         ]
-        plans.sort(key=lambda plan: plan.cost)
+        # Whoever names a direct solver wants a model that merges, which a transposed one does not.
+        merging = options.solver in ("covariance", "svd")
+        plans.sort(key=lambda plan: (merging and plan.division.side, plan.cost))
     if fitting := [plan for plan in plans if plan.division.fits]:
         return fitting
-    raise min((plan.division for plan in plans), key=lambda d: d.needed + d.lacking).refusal(rows)
+    raise min((plan.division for plan in plans), key=lambda d: d.advised + d.lacking).refusal(rows)
 
 
 def truncation(options: Options) -> int:

@@ -73,7 +73,7 @@ def _plan(rows: Rows, options: Options, machine: Machine) -> dict[str, Any]:
         try:
             scoring.plan_scoring(rows, machine, k)
         except TooBig as other:
-            raise max(error, other, key=lambda refusal: refusal.needed) from None
+            raise max(error, other, key=lambda refusal: refusal.advised) from None
         raise
     peak = max(plan["projected_peak"], scoring.plan_scoring(rows, machine, k)[0].peak)
     return plan | {"passes": plan["passes"] + 1, "projected_peak": peak}

@@ -20,6 +20,8 @@ from streampca.sources.axes import Coordinate
 from streampca.sources.packing import Packing
 
 Box = tuple[slice, ...]
+#: The shape of a cell, and a value for each of the cells that cover an array.
+Grid = tuple[tuple[int, ...], np.ndarray]
 
 ZARR_METADATA = ("zarr.json", ".zarray", ".zgroup")
 
@@ -54,7 +56,7 @@ class Source:
         """The labels that vary along these axes only. Those of the rows can be large."""
         return {}
 
-    def stamps(self) -> tuple[tuple[int, ...], np.ndarray] | None:
+    def stamps(self) -> Grid | None:
         """The shape of a stored object, and a grid of numbers that change when one is rewritten.
 
         An object that is absent has 0. None means that the source cannot tell.
@@ -63,6 +65,10 @@ class Source:
             return None
         whole = stamp(sorted(self.location.listing().items()))
         return self.shape, np.full((1,) * len(self.shape), whole, np.uint64)
+
+    def written(self, stamps: Grid) -> Grid:
+        """The shape of a chunk, and a grid that is True where one is stored."""
+        return stamps[0], stamps[1] > 0
 
     @property
     def identity(self) -> str | None:

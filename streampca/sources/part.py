@@ -12,7 +12,7 @@ from streampca.core.blocks import Block, is_sparse, joined
 from streampca.errors import InputError
 from streampca.sources.arrays import as_block
 from streampca.sources.axes import Axes, boxes, sliced
-from streampca.sources.base import Box, Source, distinct
+from streampca.sources.base import Box, Grid, Source, distinct
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,8 +24,8 @@ class Part:
     start: int
     stop: int
     offset: int = 0  # Rows in the sources before this one.
-    # For `unwritten="skip"`: an object's shape and, over the sample axes, where none is stored.
-    holes: tuple[tuple[int, ...], np.ndarray] | None = None
+    # For `unwritten="skip"`: a chunk's shape and, over the sample axes, where none is stored.
+    holes: Grid | None = None
 
     @classmethod
     def of(cls, source: Source, sample_axes: Any) -> Part:
@@ -119,18 +119,26 @@ class Part:
         )
         return flat[self.start : self.stop].rechunk({side: tuple(np.diff(cuts).tolist())})
 
-    def checked(self, stamps: tuple[tuple[int, ...], np.ndarray] | None) -> Part:
+    def skips(self, start: int, stop: int) -> bool:
+        """Whether any of these rows of the source may be left out as unwritten."""
+        if self.holes is None:
+            return False
+        band = self.holes[0][0] * math.prod(self.shape(0)[1:])
+        return bool(self.holes[1][start // band : -(-stop // band)].any())
+
+    def checked(self, stamps: Grid | None) -> Part:
         """Apply `unwritten` to the rows for which no chunk is stored."""
         if stamps is None or self.source.unwritten == "fill" or self.stop == self.start:
             return self
-        sizes = tuple(stamps[0][axis] for axis in self.axes[0])
-        absent = ~np.asarray(stamps[1].any(axis=self.axes[1]))
+        chunk, written = self.source.written(stamps)
+        sizes = tuple(chunk[axis] for axis in self.axes[0])
+        absent = ~np.asarray(written.any(axis=self.axes[1]))
+        if self.source.unwritten == "skip":
+            return replace(self, holes=(sizes, absent)) if absent.any() else self
         unit = math.prod(self.shape(0)[1:]) * sizes[0]
         first = self.start // unit
         if not (wanted := absent[first : -(-self.stop // unit)]).any():
             return self
-        if self.source.unwritten == "skip":
-            return replace(self, holes=(sizes, absent))
         index = np.argwhere(wanted)[0] + np.eye(len(sizes), dtype=int)[0] * first
         ends = index + 1
         if len(sizes) == 1:
@@ -141,9 +149,10 @@ class Part:
         )
         raise InputError(
             f"{self.source.name} has no chunk stored for rows {spans} ({wanted.sum():,} of "
-            f"{absent.size:,} chunks of rows are absent). If files were lost, restore them. "
-            "Otherwise `unwritten='skip'` leaves such rows out, and `unwritten='fill'` reads them "
-            "as the fill value; the estimator takes it through streampca.open_source."
+            f"{absent.size:,} chunks of rows are absent). If files were lost, restore them or "
+            "write them again. Otherwise `unwritten='skip'` leaves such rows out of a fit, and "
+            "`unwritten='fill'` reads them as the fill value; the estimator takes it through "
+            "streampca.open_source."
         )
 
 

@@ -16,18 +16,16 @@ from streampca.core.missing import BadValue
 from streampca.core.options import Options, listed
 from streampca.errors import InputError
 from streampca.sources.axes import Axes, concatenated
-from streampca.sources.base import Source, distinct
+from streampca.sources.base import Grid, Source, distinct
 from streampca.sources.part import Part
 from streampca.sources.weights import latitude_weights, on_grid
-
-Stamps = tuple[tuple[int, ...], np.ndarray] | None
 
 
 class Rows:
     """The rows of `parts`, one after another. Shapes and listings are fixed on opening, so rows
     appended while a job runs wait for the next."""
 
-    def __init__(self, parts: Sequence[Part], stamps: dict[int, Stamps] | None = None) -> None:
+    def __init__(self, parts: Sequence[Part], stamps: dict[int, Grid | None] | None = None) -> None:
         self.parts = tuple(parts)
         self._stamps = {} if stamps is None else stamps
         self._edges: dict[int, np.ndarray] = {}
@@ -94,7 +92,7 @@ class Rows:
         ]
         return Rows(parts or [replace(self.parts[0], stop=self.parts[0].start)], self._stamps)
 
-    def stamps(self, part: Part) -> Stamps:
+    def stamps(self, part: Part) -> Grid | None:
         if id(part.source) not in self._stamps:
             self._stamps[id(part.source)] = part.source.stamps()
         return self._stamps[id(part.source)]

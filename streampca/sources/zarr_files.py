@@ -24,7 +24,8 @@ Index = tuple[int, ...]
 
 _COMPRESSORS = {"zstd": numcodecs.Zstd, "blosc": numcodecs.Blosc}
 _SHARD_INDEX = [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}]
-_ABSENT = 2**64 - 1
+#: Where a shard's index puts a chunk that it does not hold.
+ABSENT = 2**64 - 1
 _UNTOUCHED = b"not yet decoded"
 
 
@@ -96,7 +97,7 @@ class ChunkFiles:
             opened = shards[shard] = data, np.frombuffer(table, "<u8").reshape(*self.per_shard, 2)
         data, places = opened
         start, size = places[inside].tolist()
-        return None if start == _ABSENT else data[start : start + size]
+        return None if start == ABSENT else data[start : start + size]
 
 
 def _layout_2(array: Any) -> tuple[tuple[int, ...], np.dtype, str | None] | None:

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import asyncio
-import re
 import warnings
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,17 +14,17 @@ from zarr.storage import FsspecStore, LocalStore, WrapperStore, ZipStore
 from streampca.core.blocks import Block
 from streampca.errors import InputError
 from streampca.location import Location
-from streampca.sources import anndata
+from streampca.sources import anndata, zarr_listing
 from streampca.sources.axes import Coordinate
 from streampca.sources.base import (
     ZARR_METADATA,
     Box,
+    Grid,
     Source,
     check_single,
     choose,
     is_zarr,
     reading,
-    stamp,
 )
 from streampca.sources.notes import output_notes
 from streampca.sources.packing import Packing
@@ -72,47 +69,22 @@ class ZarrSource(Source):
                     found[name] = Coordinate.of(dims, values, dict(labels.attrs))
         return found
 
-    def stamps(self) -> tuple[tuple[int, ...], np.ndarray] | None:
-        array, stored = self.array, self.array.shards or self.array.chunks
-        if self.location is not None and not isinstance(array.store, ZipStore):
+    def stamps(self) -> Grid | None:
+        if self.location is not None and not isinstance(self.array.store, ZipStore):
             if self.location.url.startswith("http"):
                 return None  # A web server cannot be asked what it holds.
             listing = (self.location / self.variable if self.variable else self.location).listing()
-        elif array.store.supports_listing:
-            listing = _keys(array)
+        elif self.array.store.supports_listing:
+            listing = zarr_listing.keys(self.array)
         else:
             return None
-        grid = np.zeros(
-            [-(-n // size) for n, size in zip(self.shape, stored, strict=True)], np.uint64
-        )
-        # Whatever else decides the values is stamped into each chunk.
-        meaning = stamp((str(self.dtype), stored, str(array.fill_value), self.packing))
-        pattern = re.escape(array.metadata.encode_chunk_key((0,) * array.ndim))
-        is_chunk = re.compile(pattern.replace("0", r"(\d+)")).fullmatch
-        for key, mark in listing.items():
-            if match := is_chunk(key):
-                index = tuple(map(int, match.groups()))
-                if all(map(int.__lt__, index, grid.shape)):
-                    grid[index] = stamp((meaning, key, mark))
-        return stored, grid
+        return zarr_listing.stamps(self.array, listing, self.packing)
 
-
-def _keys(array: zarr.Array) -> dict[str, str]:
-    """The listing of a store that is not a folder. Only a zip file can mark its entries."""
-    prefix = f"{array.path}/" if array.path else ""
-    if isinstance(array.store, ZipStore):
-        import zipfile
-
-        with zipfile.ZipFile(array.store.path) as archive:
-            marks = {entry.filename: str(entry.CRC) for entry in archive.infolist()}
-    else:
-
-        async def collect() -> dict[str, str]:
-            return {key: "" async for key in array.store.list_prefix(prefix)}
-
-        with ThreadPoolExecutor(1) as pool:  # The caller's thread may be running a loop already.
-            marks = pool.submit(asyncio.run, collect()).result()
-    return {key[len(prefix) :]: mark for key, mark in marks.items() if key.startswith(prefix)}
+    def written(self, stamps: Grid) -> Grid:
+        if self.array.shards is None:
+            return super().written(stamps)
+        with reading(self.name):
+            return self.array.chunks, zarr_listing.within_shards(self.array, stamps[1] > 0)
 
 
 def open_zarr(location: Location, variable: str | None) -> Source:

@@ -213,6 +213,6 @@ def _check_ours(target: Location) -> None:
         ours = model_file.is_model(target)
     if not ours:
         raise InputError(
-            f"{target} exists and is not a streampca output, or is damaged. "
+            f"{target} exists and is not a streampca output of this kind, or is damaged. "
             "Move it away, or choose another place."
         )

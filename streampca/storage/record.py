@@ -261,5 +261,5 @@ def _listing(rows: Rows, part: Part, start: int, stop: int) -> str:
     stamps, slab = rows.stamps(part), _slab(rows, part)
     assert stamps is not None
     grid = np.moveaxis(stamps[1], part.axes[0][0], 0)[start // slab : -(-stop // slab)]
-    absent = part.source.unwritten == "skip" and not grid.all()
+    absent = part.skips(start, stop)
     return f"{stamp((int(grid.sum()), absent, part.axes, part.shape(0)[1:], part.shape(1))):x}"
