@@ -81,7 +81,9 @@ def _of_factor(
         rows = rows * scaling
     if mean_row is not None:
         rows = np.vstack([rows, mean_row])
-    if rows.shape[1] < 2 * len(rows) and (len(rows) < 200 or count(np.ones(len(rows))) > 100):
+    # The Gram matrix is much faster, but seldom resolves the lower half of a factor's spectrum.
+    height, width = rows.shape
+    if width < 2 * height and (height < 200 or count(np.ones(height)) > height // 2):
         _, values, right = np.linalg.svd(rows, full_matrices=False)
         k = count(values**2)
         return Spectrum(values**2, right[:k], linalg.singular_error(values**2)[:k])
