@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -33,13 +33,21 @@ TILE_VALUES = 2**20
 _ROWS = 512
 
 
-def pieces(height: int, model_shape: tuple[int, ...]) -> list[slice]:
+def _pieces(height: int, model_shape: tuple[int, ...]) -> list[slice]:
     """All the rows of a block, or those of a very large one in parts that threads can share."""
     k, width = model_shape
     if height * width <= 2**22:
         return [slice(0, height)]
     worthwhile = min(max(2 * k, 192), _ROWS)  # Enough to repay reading the model.
     return threads.spans(height, max(2**21 // width, worthwhile))
+
+
+def in_pieces(
+    function: Callable[[Block, int], Any], model_shape: tuple[int, ...], block: Block, start: int
+) -> list[Any]:
+    """`function(rows, their start)` for each piece of a block, on the threads that are allowed."""
+    spans = _pieces(block.shape[0], model_shape)
+    return threads.each(lambda span: function(block[span], start + span.start), spans)
 
 
 def _strips(height: int, width: int) -> list[slice]:
@@ -116,7 +124,7 @@ class Products:
             rows[:, :-1] = scores[span]
             np.matmul(rows, axes, out=result[span])
 
-        threads.each(piece, pieces(len(scores), axes.shape))
+        threads.each(piece, _pieces(len(scores), axes.shape))
         return result
 
     def score(self, block: Block, by_residual: bool = False) -> Scored:

@@ -63,6 +63,11 @@ class Summary:
     def truncated(self) -> bool:
         return isinstance(self.form, Factor) and bool(self.form.dropped.any())
 
+    @property
+    def extensible(self) -> bool:
+        """Whether rows can be added exactly."""
+        return not (isinstance(self.form, Spectrum) or self.imputed)
+
     def scale(self, options: Options) -> np.ndarray:
         """What `standardize` divides by; 1 for a constant column."""
         if not options.standardize:
@@ -99,17 +104,18 @@ class Summary:
 
 def check_extensible(summary: Summary) -> None:
     """Refuse a summary to which rows cannot be added exactly."""
+    if summary.extensible:
+        return
     if isinstance(summary.form, Spectrum):
         raise InputError(
             "This model kept only its leading components, as a fit of wide data does, so rows "
             "cannot be added to it. Fit all the data again, or fit the parts with `solver='svd'` "
             "or, given the `memory` for it, `solver='covariance'`."
         )
-    if summary.imputed:
-        raise InputError(
-            "This model's gaps were filled with means that more rows would change. "
-            "Fit all the data again, or fit the parts with `missing='drop'`."
-        )
+    raise InputError(
+        "This model's gaps were filled with means that more rows would change. "
+        "Fit all the data again, or fit the parts with `missing='drop'`."
+    )
 
 
 def merge(a: Summary, b: Summary, options: Options, *, independent: bool = False) -> Summary:

@@ -12,7 +12,7 @@ import numpy as np
 
 from streampca.core import threads
 from streampca.core.blocks import Block, joined
-from streampca.core.products import pieces
+from streampca.core.products import in_pieces
 from streampca.engine.division import divide_for_output
 from streampca.engine.graph import Runner
 from streampca.engine.machine import Machine
@@ -48,7 +48,7 @@ def map_rows(
 
     import dask.array as da
 
-    function = partial(in_pieces, function, model_shape)
+    function = partial(_piecewise, function, model_shape)
     if rows.is_lazy:
         flat = map_dask(rows.lazy(0, division.cuts), function, empty)
         return flat.reshape(*shape, *tail)
@@ -59,12 +59,10 @@ def map_rows(
     )
 
 
-def in_pieces(
+def _piecewise(
     function: RowFunction, model_shape: tuple[int, ...], block: Block, start: int
 ) -> np.ndarray:
-    """`function(block, start)`, on several threads if the block is large and they are allowed."""
-    spans = pieces(block.shape[0], model_shape)
-    return joined(threads.each(lambda span: function(block[span], start + span.start), spans), 0)
+    return joined(in_pieces(function, model_shape, block, start), 0)
 
 
 def mean_of_rows(

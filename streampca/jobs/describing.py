@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from streampca.core.forms import Spectrum
 from streampca.jobs.settings import split
 from streampca.location import Location
 from streampca.reporting.numbers import options_in_words
@@ -60,7 +59,7 @@ def _model(place: Location) -> dict[str, Any]:
         "variance_kept": float(model.variance_ratios.sum()),
         "explained_variance": model.variances.tolist(),
         "solver": fit.solver,
-        "can_merge": not (isinstance(fit.summary.form, Spectrum) or fit.summary.imputed),
+        "can_merge": fit.summary.extensible,
         "options": options_in_words(fit.options),
         "limits": asdict(fit.control_limits()),
         "sources": list(dict.fromkeys(stretch.source for stretch in fit.record or ())),

@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from streampca.core import threads
 from streampca.core.blocks import Block, joined
 from streampca.core.limits import Limits
 from streampca.core.model import Model
-from streampca.core.products import pieces
+from streampca.core.products import in_pieces
 from streampca.core.scoring import Scorer, score_dtype
 from streampca.core.statistics import PROFILE_POINTS, Gatherer, Statistics
 from streampca.engine.division import Pass, divide_for_output
@@ -38,8 +37,7 @@ class _Work:
     gather: Gatherer
 
     def __call__(self, block: Block, start: int) -> Statistics | None:
-        spans = pieces(block.shape[0], self.scorer.model.components.shape)
-        parts = threads.each(lambda span: self._piece(block[span], start + span.start), spans)
+        parts = in_pieces(self._piece, self.scorer.model.components.shape, block, start)
         for name, target in self.targets.items():
             target.write(start, joined([values[name] for values, _ in parts], 0))
         return reduce(_merge, (statistics for _, statistics in parts))

@@ -40,7 +40,9 @@ def decode(content: Any, archive: Any, types: tuple[type, ...]) -> Any:
         items = {key: rebuilt(item) for key, item in value["fields"].items()}
         return classes[value["type"]](**items) if "type" in value else items
 
-    return rebuilt(content)
+    result = rebuilt(content)
+    array.cache_clear()  # `rebuilt` refers to itself, so it would hold them until a collection.
+    return result
 
 
 def encode(value: Any, path: str, arrays: dict[str, np.ndarray]) -> Any:
