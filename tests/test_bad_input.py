@@ -10,7 +10,7 @@ import pytest
 import zarr
 
 from streampca import InputError, open_source
-from streampca.storage import model_file
+from streampca.storage import schema
 from tests.reference import sample, store
 
 
@@ -143,7 +143,7 @@ def test_a_damaged_or_newer_model(refused, cli, monkeypatch):
         Path("bad.npz").write_bytes(damaged)
         refused("project x.zarr --model bad.npz --out s.zarr", "bad.npz", "damaged")
     with monkeypatch.context() as later:
-        later.setattr(model_file, "FORMAT_VERSION", 99)
+        later.setattr(schema, "VERSION", 99)
         cli("fit", "x.zarr", "--model", "new.npz")
     refused("info new.npz", "format 99", "upgrade")
 

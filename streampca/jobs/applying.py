@@ -19,8 +19,8 @@ from streampca.location import Location, PathLike
 from streampca.reporting import numbers
 from streampca.sources.rows import Rows
 from streampca.storage import model_file, record, results
-from streampca.storage.archive import replacing
 from streampca.storage.checkpoints import digest
+from streampca.storage.files import replacing
 from streampca.storage.fit import Fit
 from streampca.storage.outputs import (
     ERRORS,

@@ -3,22 +3,36 @@
 from __future__ import annotations
 
 import json
-import os
-import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import fields, is_dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
 from functools import cache
 from typing import Any
 
 import numpy as np
 
-from streampca.location import Location
+
+@dataclass(frozen=True)
+class Kind:
+    """How one class is stored."""
+
+    name: str
+    cls: type
+    attributes: dict[str, str]  # For each name in the file, the attribute that holds its value.
+
+    @classmethod
+    def of(cls, name: str, stored: type, names: str, **renamed: str) -> Kind:
+        """`names` are the same in the file and the code. `renamed` are given as file=code."""
+        return cls(name, stored, {key: key for key in names.split()} | renamed)
+
+    @classmethod
+    def as_declared(cls, stored: type) -> Kind:
+        """For what no other release will read."""
+        return cls(stored.__name__, stored, {each.name: each.name for each in fields(stored)})
 
 
-def write(file: Any, header: dict[str, Any], content: Any) -> None:
-    arrays: dict[str, Any] = {}
-    text = json.dumps(header | {"content": encode(content, "", arrays)})
+def write(file: Any, header: dict[str, Any], content: Any, kinds: Sequence[Kind]) -> None:
+    tree, arrays = encode(content, kinds)
+    text = json.dumps(header | {"content": tree})
     np.savez(file, metadata=np.array(text), **arrays)
 
 
@@ -26,60 +40,51 @@ def read_header(archive: Any) -> dict[str, Any]:
     return json.loads(str(archive["metadata"]))
 
 
-def decode(content: Any, archive: Any, types: tuple[type, ...]) -> Any:
-    """Rebuild a header's content. Only the classes in `types` can be made."""
-    classes, array = {cls.__name__: cls for cls in types}, cache(lambda key: archive[key])
-
-    def rebuilt(value: Any) -> Any:
-        if isinstance(value, list):
-            return tuple(map(rebuilt, value))
-        if not isinstance(value, dict):
-            return value
-        if "array" in value:
-            return array(value["array"])
-        items = {key: rebuilt(item) for key, item in value["fields"].items()}
-        return classes[value["type"]](**items) if "type" in value else items
-
-    result = rebuilt(content)
-    array.cache_clear()  # `rebuilt` refers to itself, so it would hold them until a collection.
-    return result
+def encode(content: Any, kinds: Sequence[Kind]) -> tuple[Any, dict[str, Any]]:
+    """The content as a JSON tree, and the arrays that the tree refers to."""
+    arrays: dict[str, Any] = {}
+    return _encoded(content, "", {kind.cls: kind for kind in kinds}, arrays), arrays
 
 
-def encode(value: Any, path: str, arrays: dict[str, np.ndarray]) -> Any:
-    """The value as JSON, with its arrays moved into `arrays`."""
+def _encoded(value: Any, path: str, kinds: dict[type, Kind], arrays: dict[str, Any]) -> Any:
     if isinstance(value, np.ndarray):
-        if twins := [key for key, array in arrays.items() if array is value]:
-            return {"array": twins[0]}
-        key = path.lstrip(".")
-        key += "_" * len(arrays) * (key in arrays)
-        arrays[key] = value
-        return {"array": key}
+        return {"array": _key_for(value, path.lstrip("."), arrays)}
     if isinstance(value, list | tuple):
-        return [encode(item, f"{path}.{i}", arrays) for i, item in enumerate(value)]
+        return [_encoded(item, f"{path}.{i}", kinds, arrays) for i, item in enumerate(value)]
     if isinstance(value, dict):
-        return {"fields": {k: encode(item, f"{path}.{k}", arrays) for k, item in value.items()}}
-    if is_dataclass(value):
-        items = {field.name: getattr(value, field.name) for field in fields(value)}
-        return {"type": type(value).__name__} | encode(items, path, arrays)
+        items = {key: _encoded(item, f"{path}.{key}", kinds, arrays) for key, item in value.items()}
+        return {"fields": items}
+    if kind := kinds.get(type(value)):
+        items = {key: getattr(value, attribute) for key, attribute in kind.attributes.items()}
+        return {"type": kind.name} | _encoded(items, path, kinds, arrays)
     return value.item() if isinstance(value, np.generic) else value
 
 
-@contextmanager
-def replacing(location: Location) -> Iterator[Any]:
-    """A file that takes the place of `location` only once it is whole."""
-    if not location.local:
-        import io
+def _key_for(array: np.ndarray, key: str, arrays: dict[str, Any]) -> str:
+    """Add an array, unless it is there already under another key."""
+    for known, twin in arrays.items():
+        if twin is array:
+            return known
+    while key in arrays:  # A coordinate's name may hold dots, and so repeat another's path.
+        key += "_"
+    arrays[key] = array
+    return key
 
-        yield (buffer := io.BytesIO())
-        location.fs.pipe_file(location.path, buffer.getvalue())  # One request, so all or nothing.
-        return
-    os.makedirs(location.parent.url, exist_ok=True)
-    partial = location.parent / f".{uuid.uuid4().hex}.partial"
-    try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial.url, location.url)
-    finally:
-        partial.remove()
+
+def decode(tree: Any, archive: Any, kinds: Sequence[Kind]) -> Any:
+    """Rebuild what `encode` took apart. Only the classes in `kinds` can be made."""
+    return _decoded(tree, cache(lambda key: archive[key]), {kind.name: kind for kind in kinds})
+
+
+def _decoded(node: Any, array: Any, kinds: dict[str, Kind]) -> Any:
+    if isinstance(node, list):
+        return tuple(_decoded(item, array, kinds) for item in node)
+    if not isinstance(node, dict):
+        return node
+    if "array" in node:
+        return array(node["array"])
+    items = {key: _decoded(item, array, kinds) for key, item in node["fields"].items()}
+    if "type" not in node:
+        return items
+    kind = kinds[node["type"]]
+    return kind.cls(**{attribute: items[key] for key, attribute in kind.attributes.items()})

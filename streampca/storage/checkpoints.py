@@ -10,17 +10,19 @@ import numpy as np
 
 from streampca.core.forms import Product
 from streampca.core.statistics import Histogram, Statistics, Worst
+from streampca.errors import is_outage
 from streampca.location import Location
-from streampca.storage import archive, model_file
+from streampca.storage import archive, schema
+from streampca.storage.files import replacing
 from streampca.version import __version__
 
-_TYPES = (*model_file.TYPES, Product, Statistics, Histogram, Worst)
+_KINDS = (*schema.KINDS, *map(archive.Kind.as_declared, (Product, Statistics, Histogram, Worst)))
 
 
 def digest(*values: Any) -> str:
     """A short name for some plain values, arrays and dataclasses."""
-    arrays: dict[str, np.ndarray] = {}
-    hashed = hashlib.sha256(repr(archive.encode(values, "", arrays)).encode())
+    tree, arrays = archive.encode(values, _KINDS)
+    hashed = hashlib.sha256(repr(tree).encode())
     for array in arrays.values():
         hashed.update(np.ascontiguousarray(array).data)
     return hashed.hexdigest()[:24]
@@ -42,10 +44,12 @@ class Checkpoints:
         try:
             with self._file(key).open() as file:
                 stored = np.load(file, allow_pickle=False)
-                return archive.decode(archive.read_header(stored)["content"], stored, _TYPES)
-        except Exception:
+                return archive.decode(archive.read_header(stored)["content"], stored, _KINDS)
+        except Exception as error:
+            if is_outage(error):
+                raise
             return None  # A damaged checkpoint costs only the time to do its work again.
 
     def save(self, key: str, state: Any) -> None:
-        with archive.replacing(self._file(key)) as file:
-            archive.write(file, {}, state)
+        with replacing(self._file(key)) as file:
+            archive.write(file, {}, state, _KINDS)

@@ -6,37 +6,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from streampca.core.forms import Factor, Scatter, Spectrum
-from streampca.core.limits import Limits
-from streampca.core.model import Model
-from streampca.core.options import Options
-from streampca.core.summary import Summary
-from streampca.errors import InputError
+from streampca.core.forms import Spectrum
+from streampca.errors import InputError, is_outage
 from streampca.location import Location
-from streampca.sources.axes import Axes, Coordinate
-from streampca.storage import archive
-from streampca.storage.fit import Fit, Layout
-from streampca.storage.record import Stretch
+from streampca.storage import archive, schema
+from streampca.storage.files import replacing
+from streampca.storage.fit import Fit
 from streampca.version import __version__
 
 FORMAT = "streampca model"
-FORMAT_VERSION = 1
-
-
-TYPES = (
-    Fit,
-    Layout,
-    Options,
-    Axes,
-    Coordinate,
-    Summary,
-    Scatter,
-    Factor,
-    Spectrum,
-    Model,
-    Limits,
-    Stretch,
-)
 
 
 def save(fit: Fit, location: Location) -> None:
@@ -48,12 +26,12 @@ def save(fit: Fit, location: Location) -> None:
         fit = replace(fit, summary=replace(fit.summary, form=replace(form, vectors=components)))
     header = {
         "format": FORMAT,
-        "version": FORMAT_VERSION,
+        "version": schema.VERSION,
         "streampca": __version__,
         "id": fit.model.id,
     }
-    with archive.replacing(location) as file:
-        archive.write(file, header, fit)
+    with replacing(location) as file:
+        archive.write(file, header, fit, schema.KINDS)
 
 
 def is_model(location: Location) -> bool:
@@ -81,21 +59,23 @@ def load(location: Location, *, to_apply: bool = False) -> Fit:
         try:
             stored = np.load(file, allow_pickle=False)
             header = archive.read_header(stored)
-            if (version := header["version"]) <= FORMAT_VERSION:
+            version = header["version"]
+            if version <= schema.VERSION:
+                schema.upgrade(header["content"], version)
                 if to_apply:
                     header["content"]["fields"]["summary"]["fields"]["form"] = None
-                fit = archive.decode(header["content"], stored, TYPES)
+                fit = archive.decode(header["content"], stored, schema.KINDS)
                 if fit.model.id != header["id"]:
                     raise ValueError("its arrays do not match its id")
                 return fit
-        except MemoryError:
-            raise
         except Exception as error:
+            if is_outage(error):
+                raise
             raise InputError(
                 f"The model {location} is damaged ({error}). "
                 "Restore it from a copy, or delete it and fit again."
             ) from error
     raise InputError(
         f"{location} has model format {version}, from streampca {header.get('streampca')}. "
-        f"This release reads formats up to {FORMAT_VERSION}: upgrade streampca."
+        f"This release reads formats up to {schema.VERSION}: upgrade streampca."
     )

@@ -18,7 +18,7 @@ import zarr
 from streampca.location import Location
 from streampca.sources.axes import Axes, boxes
 from streampca.sources.notes import NOTES, notes_at
-from streampca.storage.archive import replacing
+from streampca.storage.files import replacing
 
 FORMAT_VERSION = 1
 
