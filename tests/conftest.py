@@ -1,6 +1,7 @@
 import json
 from types import SimpleNamespace
 
+import fsspec
 import pytest
 from hypothesis import settings
 
@@ -46,3 +47,37 @@ def route(monkeypatch):
         monkeypatch.setattr(learning, "plan_fit", plans)
 
     return choose
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    from distributed import LocalCluster
+
+    settings = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "memory_limit": "1500MB"}
+    settings["scheduler_kwargs"] = {"dashboard": False}
+    with LocalCluster(n_workers=2, threads_per_worker=1, **settings) as started:
+        yield started
+
+
+@pytest.fixture
+def s3(monkeypatch):
+    import boto3
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    endpoint = "http://{}:{}".format(*server.get_host_and_port())
+    settings = {
+        "ACCESS_KEY_ID": "dummy-id",
+        "SECRET_ACCESS_KEY": "dummy-secret",
+        "ENDPOINT_URL": endpoint,
+        "DEFAULT_REGION": "us-east-1",
+        "EC2_METADATA_DISABLED": "true",
+    }
+    for name, value in settings.items():
+        monkeypatch.setenv(f"AWS_{name}", value)
+    monkeypatch.delenv("AWS_PROFILE", raising=False)
+    fsspec.get_filesystem_class("s3").clear_instance_cache()
+    boto3.client("s3", endpoint_url=endpoint).create_bucket(Bucket="bucket")
+    yield fsspec.filesystem("s3", use_listings_cache=False)
+    server.stop()

@@ -7,14 +7,11 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
-import boto3
 import dask.array as da
-import fsspec
 import numpy as np
 import pytest
 import zarr
-from distributed import Client, LocalCluster, get_task_stream
-from moto.server import ThreadedMotoServer
+from distributed import Client, get_task_stream
 
 import streampca
 from streampca import IncrementalPCA, InputError, jobs
@@ -23,14 +20,6 @@ from streampca.location import redact
 from streampca.reporting import page
 from streampca.sources.zarr_io import Reader
 from tests.reference import assert_agrees, batch_pca, read, sample, store
-
-
-@pytest.fixture(scope="module")
-def cluster():
-    settings = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "memory_limit": "1500MB"}
-    settings["scheduler_kwargs"] = {"dashboard": False}
-    with LocalCluster(n_workers=2, threads_per_worker=1, **settings) as started:
-        yield started
 
 
 def test_workers_read_and_write_the_stores_themselves(cli, cluster, monkeypatch):
@@ -93,27 +82,6 @@ def test_a_million_chunks_are_not_a_million_tasks(tmp_path):
     plan = jobs.run(path, tmp_path / "out", unwritten="fill", dry_run=True).plan
     assert plan["tasks"] <= 4096 and plan["block_rows"] == 2**15
     assert len(list(graph._subtrees(0, plan["tasks"], 4095))) <= 12
-
-
-@pytest.fixture
-def s3(monkeypatch):
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    endpoint = "http://{}:{}".format(*server.get_host_and_port())
-    settings = {
-        "ACCESS_KEY_ID": "dummy-id",
-        "SECRET_ACCESS_KEY": "dummy-secret",
-        "ENDPOINT_URL": endpoint,
-        "DEFAULT_REGION": "us-east-1",
-        "EC2_METADATA_DISABLED": "true",
-    }
-    for name, value in settings.items():
-        monkeypatch.setenv(f"AWS_{name}", value)
-    monkeypatch.delenv("AWS_PROFILE", raising=False)
-    fsspec.get_filesystem_class("s3").clear_instance_cache()
-    boto3.client("s3", endpoint_url=endpoint).create_bucket(Bucket="bucket")
-    yield fsspec.filesystem("s3", use_listings_cache=False)
-    server.stop()
 
 
 def test_the_chain_on_an_object_store(cli, s3, monkeypatch):

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from numbers import Real
@@ -14,11 +15,15 @@ from typing import Any
 
 from streampca.errors import InputError, require
 
+log = logging.getLogger("streampca")
+
 #: The interpreter with NumPy, SciPy, Dask, Zarr and Matplotlib loaded.
 BASE_BYTES = 220_000_000
 _DEFAULT_SHARE = 0.5
 # distributed pauses a worker at 80% of its limit, and starts to spill at 60%.
 _WORKER_SHARE = 0.6
+# Often enough to show that a waiting job is alive, and seldom enough for a log file.
+_REMINDER_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -31,7 +36,8 @@ class Machine:
     get: Any = None  # The scheduler, if it is not our own pool of threads.
 
     @classmethod
-    def current(cls, memory: Any, workers: int | None = None) -> Machine:
+    def current(cls, memory: Any, workers: int | None = None, wait: bool = True) -> Machine:
+        """The active scheduler's. If that is a cluster without workers, `wait` for the first."""
         if workers is not None and not (isinstance(workers, int) and workers >= 1):
             raise InputError(f"`workers={workers!r}` is not valid: give a count from 1.")
         budget = int(_DEFAULT_SHARE * total_memory()) if memory is None else parse_bytes(memory)
@@ -49,7 +55,7 @@ class Machine:
         if not hasattr(client, "scheduler_info"):
             threads = threads or _cores()
             return cls(budget, threads, budget // threads - BASE_BYTES, get)
-        found = client.scheduler_info(n_workers=-1)["workers"].values()
+        found = _workers(client, wait)
         each = [
             (_allowance(w["memory_limit"], memory, budget) - BASE_BYTES) / w["nthreads"]
             for w in found
@@ -65,6 +71,24 @@ class Machine:
     def here(self) -> Machine:
         """This process alone, for data that would take longer to send away than to work on."""
         return self if self.shares_memory else Machine(self.budget, _cores())
+
+
+def _workers(client: Any, wait: bool) -> list[dict[str, Any]]:
+    """What the scheduler knows of each worker."""
+    while True:
+        info = client.scheduler_info(n_workers=-1)
+        if info["workers"]:
+            return list(info["workers"].values())
+        if not wait:
+            log.warning(
+                "The cluster at %s has no workers, so this plan assumes one like this machine.",
+                info["address"],
+            )
+            return []
+        log.warning("The cluster at %s has no workers. Waiting for one.", info["address"])
+        # A task, rather than `wait_for_workers`: an adaptive cluster grows only when it has work.
+        with suppress(TimeoutError):
+            client.submit(int, pure=False).result(timeout=_REMINDER_SECONDS)
 
 
 def _allowance(limit: int | None, memory: Any, budget: int) -> float:

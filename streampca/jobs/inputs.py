@@ -80,4 +80,4 @@ def file_in_folder(path: Any) -> tuple[Location, str]:
 @contextmanager
 def machine_for(given: dict[str, Any], settings: Settings) -> Iterator[Machine]:
     with scheduler_at(settings.scheduler):
-        yield Machine.current(given.get("memory"), settings.workers)
+        yield Machine.current(given.get("memory"), settings.workers, wait=not settings.dry_run)

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import errno
+import itertools
 import json
 import math
 import os
 import shutil
+import socket
+import time
 import uuid
-import warnings
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -17,71 +21,176 @@ import zarr
 
 from streampca.location import Location
 from streampca.sources.axes import Axes, boxes
-from streampca.sources.notes import NOTES, notes_at
-from streampca.storage.files import replacing
+from streampca.sources.notes import NOTES
+from streampca.storage import conditional, files
+from streampca.storage.inventory import (
+    METADATA,
+    Entry,
+    Inventory,
+    chunk_path,
+    metadata_at,
+    notes_in,
+    paths_of,
+)
+from streampca.storage.lease import Lease, Ticket
 
 FORMAT_VERSION = 1
+# How long a process goes on writing before it looks again whether it may. Looking before each
+# chunk would multiply the requests to an object store.
+_PERMIT_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a job writes a group, the lease that lets it, and the list of its open groups."""
+
+    location: Location
+    lease: Lease = field(default_factory=Lease)
+    groups: list[Group] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class _Permit:
+    """What a task needs to tell that it is writing to its own job's group."""
+
+    location: Location
+    writer: str
+    host: str
+    ticket: Ticket | None
+
+    def check(self, metadata: Mapping[str, Any]) -> None:
+        """Raise unless `metadata`, as read from the group just now, names this job."""
+        if notes_in(metadata).get("writer") != self.writer:
+            raise OSError(
+                errno.ESTALE,
+                f"A process on {socket.gethostname()} does not see the output that this job began "
+                f"at {self.location}. Either it is a worker that lacks that mount or store, or the "
+                "output was deleted or replaced. Give every worker the same path, and run again.",
+            )
+
+
+@lru_cache(maxsize=16)
+def _check_once(permit: _Permit, period: int) -> None:
+    if permit.ticket is not None:
+        permit.ticket.check()
+    permit.check(metadata_at(permit.location))
 
 
 @dataclass(frozen=True)
 class Target:
     """An array to fill with flat rows. `order` moves (samples..., rest...) to its own order."""
 
+    name: str
     array: zarr.Array
     samples: tuple[int, ...]
     order: Sequence[int]
+    permit: _Permit
 
     def write(self, start: int, values: np.ndarray) -> None:
+        """Write the rows of one chunk."""
+        # The wall clock, unlike the monotonic one, also moves while a machine is suspended.
+        _check_once(self.permit, int(time.time() / _PERMIT_SECONDS))
         [box] = boxes(self.samples, start, start + len(values))
         rest = [
             self.array.shape[self.order.index(axis)] for axis in range(len(box), len(self.order))
         ]
-        spans = (*box, *(slice(None) for _ in rest))
-        shaped = values.reshape(*(span.stop - span.start for span in box), *rest)
-        self.array[tuple(spans[axis] for axis in self.order)] = shaped.transpose(self.order)
+        spans = (*box, *(slice(0, length) for length in rest))
+        shaped = values.reshape([span.stop - span.start for span in spans])
+        region = tuple(spans[axis] for axis in self.order)
+        self.array[region] = shaped.transpose(self.order)
+        if self.permit.location.local:
+            self._send_to_disk(region)
 
-
-def strangers(location: Location) -> list[str]:
-    """What someone else has added to a finished group."""
-    ours = (notes_at(location) or {}).get("members")
-    return [name for name in location.entries() if name not in ours] if ours else []
-
-
-def is_whole(location: Location) -> bool:
-    """Whether a group is finished, and no file of it has been lost since."""
-    notes = notes_at(location) or {}
-    return bool(notes.get("complete")) and notes["files"] <= len(location.listing())
+    def _send_to_disk(self, region: tuple[slice, ...]) -> None:
+        sizes = zip(region, self.array.chunks, strict=True)
+        index = tuple(span.start // size for span, size in sizes)
+        path = (self.permit.location / chunk_path(self.name, index)).url
+        if socket.gethostname() == self.permit.host:
+            # Waiting here would idle a core for each chunk. `Group.flush` waits for many at once.
+            files.start_flushing(path)
+        else:
+            files.flush(path)  # The job's own machine cannot flush this one's cache.
 
 
 class Group:
     """A group being written. It counts as unfinished until `finish`."""
 
     def __init__(
-        self, location: Location, model_id: str, scope: str | None, base: Location | None = None
+        self,
+        place: Place | Location,
+        model_id: str,
+        scope: str | None,
+        base: Location | None = None,
     ) -> None:
-        """Resume an unfinished group of the same `scope`, or start as `base` or from nothing."""
-        earlier = notes_at(location) or {}
-        resumed = scope is not None and earlier.get("scope") == scope
-        # Checkpoints name this attempt, so that they never vouch for chunks that were deleted.
-        self.attempt: str = earlier["attempt"] if resumed else uuid.uuid4().hex
-        self.location, self.model_id = location, model_id
-        if not resumed and base != location:
-            self._note({"complete": False})
-            for name in set(location.entries()) - {"zarr.json"}:
-                (location / name).remove()
-            if base is not None:
-                # Links cost no space, and zarr replaces a file rather than writing into it.
-                for name in set(base.entries()) - {"zarr.json"}:
-                    shutil.copytree((base / name).url, (location / name).url, copy_function=_link)
-        self._note({"complete": False, "scope": scope, "attempt": self.attempt})
-        self.group = zarr.open_group(location.url, mode="r+", use_consolidated=False)
+        """Resume a group of the same `scope`, or start as `base` or from nothing."""
+        place = place if isinstance(place, Place) else Place(place)
+        self.location, self.model_id, self._lease = place.location, model_id, place.lease
+        tickets = (ticket for ticket in place.lease.tickets if ticket.output == self.location)
+        writer = uuid.uuid4().hex
+        self._permit = _Permit(self.location, writer, socket.gethostname(), next(tickets, None))
+        self._flushed: dict[str, tuple[int, int]] = {}
 
-    def _note(self, notes: dict[str, Any]) -> None:
-        text = json.dumps({"version": FORMAT_VERSION} | notes)
-        attributes = {"model_id": self.model_id, NOTES: text}
+        earlier = Inventory.at(self.location)
+        resumed = scope is not None and earlier.notes.get("scope") == scope
+        # Checkpoints name this attempt, so that they never vouch for chunks that were deleted.
+        self.attempt: str = earlier.notes["attempt"] if resumed else uuid.uuid4().hex
+        self._arrays = dict(earlier.arrays)
+        in_place = resumed or base == self.location
+        # With no scope in the notes, a kill during the preparation leaves nothing to resume.
+        self._scope = scope if in_place else None
+        self._note(first=True)
+        if not in_place:
+            self._clear(earlier)
+            if base is not None:
+                self._link_from(base)
+            self._scope = scope
+        self.group = zarr.open_group(self.location.url, mode="r+", use_consolidated=False)
+        place.groups.append(self)
+
+    def _clear(self, earlier: Inventory) -> None:
+        earlier.remove_arrays()
+        # s3fs does not report keys that it failed to delete, and they would pass for new chunks.
+        if self.present().any():
+            raise OSError(errno.EIO, f"The old chunks of {self.location} could not be deleted.")
+        self._arrays = {}
+
+    def _link_from(self, base: Location) -> None:
+        self._arrays = Inventory.at(base).arrays
+        self._note()
+        for path in paths_of(self._arrays):
+            _link(base / path, self.location / path)
+        self.flush()
+
+    def _note(
+        self,
+        notes: Mapping[str, Any] | None = None,
+        consolidated: Mapping[str, Any] | None = None,
+        first: bool = False,
+    ) -> None:
+        """Write the group's metadata, if this job still has the right to."""
+        # Taken before the checks, so that even a job that is paused after them cannot write late.
+        version = conditional.version(self.location / METADATA)
+        self._lease.confirm()
+        current = metadata_at(self.location)
+        if not first:
+            self._permit.check(current)
+        state = {
+            "version": FORMAT_VERSION,
+            "complete": False,
+            "scope": self._scope,
+            "attempt": self.attempt,
+            "writer": self._permit.writer,
+            "arrays": {name: asdict(entry) for name, entry in self._arrays.items()},
+            **(notes or {}),
+        }
+        # Attributes that someone has added meanwhile stay.
+        ours = {"model_id": self.model_id, NOTES: json.dumps(state)}
+        attributes = current.get("attributes", {}) | ours
         metadata = {"zarr_format": 3, "node_type": "group", "attributes": attributes}
-        with replacing(self.location / "zarr.json") as file:
-            file.write(json.dumps(metadata).encode())
+        if consolidated:
+            inline = {"kind": "inline", "must_understand": False, "metadata": consolidated}
+            metadata["consolidated_metadata"] = inline
+        conditional.replace(self.location / METADATA, json.dumps(metadata).encode(), version)
 
     def array(
         self,
@@ -91,6 +200,8 @@ class Group:
         rest: Axes | None,
         dtype: Any,
         order: Sequence[int] | None = None,
+        *,
+        attrs: Mapping[str, Any] | None = None,
     ) -> Target:
         """Create an array with its coordinates, or grow the one that is there."""
         groups = [samples] if rest is None else [samples, rest]
@@ -98,48 +209,120 @@ class Group:
         chunks = chunk + shape[len(chunk) :]
         order = list(range(len(shape))) if order is None else order
         labels = {key: coordinate for group in groups for key, coordinate in group.coords.items()}
-        for key, coordinate in labels.items():
-            values = coordinate.values
-            created = self.group.create_array(
-                key,
-                shape=values.shape,
-                dtype=str if values.dtype.kind == "U" else values.dtype,
+        attributes = dict(attrs or {})
+        if auxiliary := " ".join(key for key in labels if key not in dims):
+            attributes["coordinates"] = auxiliary
+        arrays = {
+            key: _metadata(
+                shape=coordinate.values.shape,
+                dtype=str if coordinate.values.dtype.kind == "U" else coordinate.values.dtype,
                 dimension_names=coordinate.dims,
                 attributes=coordinate.attrs,
-                overwrite=True,
             )
-            created[...] = values
-        if name in self.group:
-            self.group[name].resize(tuple(shape[axis] for axis in order))  # type: ignore[union-attr]
-        else:
-            auxiliary = " ".join(key for key in labels if key not in dims)
-            self.group.create_array(
-                name,
-                shape=tuple(shape[axis] for axis in order),
-                chunks=tuple(chunks[axis] for axis in order),
-                dtype=dtype,
-                fill_value=np.nan,
-                compressors=None,  # Computed floats barely compress, and trying doubles the time.
-                dimension_names=[dims[axis] for axis in order],
-                attributes={"coordinates": auxiliary} if auxiliary else {},
-            )
-        # An all-NaN chunk is stored too, so that an absent one always means a lost file.
-        stored = zarr.open_array((self.location / name).url, mode="r+")
-        return Target(stored.with_config({"write_empty_chunks": True}), samples.shape, order)
+            for key, coordinate in labels.items()
+        }
+        arrays[name] = _metadata(
+            shape=tuple(shape[axis] for axis in order),
+            chunks=tuple(chunks[axis] for axis in order),
+            dtype=dtype,
+            fill_value=np.nan,
+            compressors=None,  # Computed floats barely compress, and trying doubles the time.
+            dimension_names=[dims[axis] for axis in order],
+            attributes=attributes,
+        )
+        self._define(arrays, growing=name)
+        for key, coordinate in labels.items():
+            self._open(key)[...] = coordinate.values
+        return Target(name, self._open(name), samples.shape, order, self._permit)
+
+    def _define(self, arrays: Mapping[str, dict[str, Any]], growing: str) -> None:
+        """Store these arrays' metadata. Only the one that is `growing` keeps its chunks."""
+        # The old files go, the notes change, and then the new files come. So wherever a kill
+        # falls, the notes account for every file.
+        outdated = []
+        for name in arrays.keys() & self._arrays.keys():
+            outdated.append(f"{name}/{METADATA}")
+            if name != growing:
+                outdated += self._arrays[name].chunk_paths(name)
+        if outdated:
+            found = files.paths_below(self.location)
+            files.remove(self.location, found & {*outdated, *files.folders_of(outdated)})
+        self._arrays |= {name: Entry.of(metadata) for name, metadata in arrays.items()}
+        self._note()
+        for name, metadata in arrays.items():
+            with files.replacing(self.location / name / METADATA) as file:
+                file.write(json.dumps(metadata).encode())
+
+    def _open(self, name: str) -> zarr.Array:
+        stored = zarr.open_array((self.location / name).url, mode="r+", zarr_format=3)
+        # A chunk of fill values is stored too, so that an absent one always means a lost file.
+        return stored.with_config({"write_empty_chunks": True})
+
+    def present(self) -> np.ndarray:
+        """For each file that the arrays should have, whether it is there."""
+        found = files.paths_below(self.location)
+        return np.array([path in found for path in paths_of(self._arrays)], dtype=bool)
+
+    def flush(self) -> np.ndarray:
+        """Wait until all that was written is on the disk, and return which files are `present`."""
+        present = self.present()
+        if not self.location.local:
+            return present
+        root, changed = self.location.url, {}
+        for path in itertools.compress(paths_of(self._arrays), present):
+            status = os.stat(f"{root}/{path}")
+            stamp = (status.st_ino, status.st_mtime_ns)
+            if self._flushed.get(path) != stamp:
+                changed[path] = stamp
+        files.flush_all(f"{root}/{path}" for path in (*changed, *files.folders_of(changed), ""))
+        self._flushed |= changed
+        return present
 
     def finish(self, notes: dict[str, Any]) -> None:
-        content = {"members": self.location.entries(), "files": len(self.location.listing())}
-        self._note({"complete": True} | content | notes)
-        # xarray looks for consolidated metadata, while zarr warns that it is an extension.
-        with warnings.catch_warnings(action="ignore"):
-            zarr.consolidate_metadata(self.location.url, zarr_format=3)
+        """Mark the group complete, or raise an OSError if it lacks any file that it should have."""
+        self._lease.confirm()
+        present = self.flush()
+        if not present.all():
+            missing = list(itertools.compress(paths_of(self._arrays), ~present))
+            self._scope = None  # The checkpoints count those chunks as written.
+            self._note()
+            raise OSError(
+                errno.EIO,
+                f"{self.location} lacks {len(missing):,} of its {len(present):,} files, such as "
+                f"{missing[0]}. They were deleted, or a worker wrote them to another disk. "
+                "Give every worker the same path, and run again.",
+            )
+        inventory = Inventory.at(self.location)
+        files.remove(self.location, list(filter(files.is_partial, inventory.own())))
+        # xarray looks for a copy of the arrays' metadata here, and sees no array that it omits.
+        consolidated = None
+        if not inventory.strangers():
+            consolidated = {name: metadata_at(self.location / name) for name in self._arrays}
+        members = sorted([*self._arrays, METADATA])
+        content = {"complete": True, "members": members, "files": len(present) + 1}
+        self._note(content | notes, consolidated)
 
 
-def _link(source: str, target: str) -> None:
+def _metadata(**settings: Any) -> dict[str, Any]:
+    """What zarr would store for a new array."""
+    store: dict[str, Any] = {}
+    zarr.create_array(store, zarr_format=3, **settings)
+    return json.loads(store[METADATA].to_bytes())
+
+
+def _link(source: Location, target: Location) -> None:
+    """A link costs no space, and zarr replaces a file rather than writing into it."""
+    os.makedirs(target.parent.url, exist_ok=True)
     try:
-        os.link(source, target)
+        os.link(source.url, target.url)
     except OSError:  # Not every file system has links.
-        shutil.copy2(source, target)
+        shutil.copy2(source.url, target.url)
+
+
+def is_whole(location: Location) -> bool:
+    """Whether a group is finished, and has every file that it should."""
+    inventory = Inventory.at(location)
+    return bool(inventory.notes.get("complete")) and not inventory.missing()
 
 
 def chunks_of(location: Location, name: str) -> tuple[int, ...]:
