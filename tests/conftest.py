@@ -62,8 +62,10 @@ def cluster():
 @pytest.fixture
 def s3(monkeypatch):
     import boto3
+    from moto.core.base_backend import BackendDict
     from moto.server import ThreadedMotoServer
 
+    BackendDict.reset()  # All servers in a process share their buckets.
     server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
     server.start()
     endpoint = "http://{}:{}".format(*server.get_host_and_port())
