@@ -8,7 +8,7 @@ Periods are ordered by name, with numbers by value. Running a period again repla
 import argparse
 
 from streampca import BusyError, InputError, jobs
-from streampca.sources.opening import expand
+from streampca.sources.paths import expand
 
 
 def rolling(source: list[str], period: str, out: str, window: int, k: float) -> None:

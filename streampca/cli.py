@@ -12,10 +12,12 @@ from typing import Any
 import click
 
 from streampca import console, jobs
-from streampca.errors import BusyError, InputError
+from streampca.errors import BusyError, InputError, SourceChanged, is_outage
 from streampca.flags import flag_for, in_flags, parse, read_config
 from streampca.jobs.settings import FIELDS, TAKES
 from streampca.version import __version__
+
+_RETRY = "Retry with the same command: finished work is kept."
 
 # Each command's argument, its paths, and its help.
 _MODEL = ("model", "FILE", "The model to use.")
@@ -104,7 +106,11 @@ def run(arguments: list[str] | None = None) -> int:
     except Exception as error:
         if os.environ.get("STREAMPCA_DEBUG"):
             raise
-        code, message = 1, f"{type(error).__name__}: {error} (STREAMPCA_DEBUG=1 shows where.)"
+        what = (
+            str(error) if isinstance(error, SourceChanged) else f"{type(error).__name__}: {error}"
+        )
+        advice = _RETRY if is_outage(error) else "STREAMPCA_DEBUG=1 shows where."
+        code, message = 1, f"{what.rstrip('.')}. {advice}"
     click.echo(f"Error: {in_flags(message)}", err=True)
     return code
 

@@ -82,8 +82,12 @@ def summary(facts: dict[str, Any]) -> str:
         f"{facts['rows']:,} rows x {facts['features']:,} features; {facts['components']:,} "
         f"components keep {facts['variance_kept']:.1%} of the variance ({facts['solver']} solver)."
     ]
-    if facts["job"] in ("run", "update") and 0 < facts["rows_fitted"] < facts["rows"]:
-        lines.append(f"Added {facts['rows_fitted']:,} new rows to the model.")
+    if 0 < facts["rows_fitted"] < facts["rows"]:
+        lines.append(f"Added {facts['rows_fitted']:,} rows to the model.")
+    if facts["rows_skipped"]:
+        lines.append(f"Left out {facts['rows_skipped']:,} rows that were missing or had gaps.")
+    if facts["absent_chunks"]:
+        lines.append(f"Read {facts['absent_chunks']:,} absent chunks as the fill value.")
     if facts["mean_error"] is not None:
         lines.append(
             f"Mean squared error {facts['mean_error']:.4g}; {facts['flagged_rows']:,} rows flagged."

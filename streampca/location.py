@@ -4,14 +4,23 @@ from __future__ import annotations
 
 import os
 import re
+import stat
+import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from streampca.errors import InputError
+from streampca.errors import InputError, is_outage
 
 PathLike = str | os.PathLike[str]
 
 _EXTRAS = {"s3": "streampca's 's3' extra", "s3a": "streampca's 's3' extra"}
+# The keys under which stores say which version of a file they hold, the most telling first.
+_TAGS = ("ETag", "etag", "generation", "mtime", "LastModified", "created")
+_HTTP_TAGS = ("Content-MD5", "Digest", "Last-Modified")
+_HTTP_ABSENT = (404, 410)
+# Bytes fetched beyond a read of a remote file. s3fs would take 50 MB, outside any budget.
+_READ_AHEAD = 2**20
 
 
 def redact(text: str) -> str:
@@ -19,6 +28,29 @@ def redact(text: str) -> str:
     # Azure puts the container before the @, and never a password.
     text = re.sub(r"(?<!abfs)(?<!abfss)://(?:[^/\s]*|[^/\s@:]*:(?!\d+/)\S*)@", "://", text)
     return re.sub(r"(://[^\s?'\"]*)\?[^\s'\"]*=[^\s'\"]*", r"\1", text)
+
+
+class Version(NamedTuple):
+    """What a store says of a file without reading it."""
+
+    size: int | None
+    tag: int  # Differs once the file is written again: its time, or better its ETag. 0: unknown.
+    mark: str  # Size, tag and time as text. Models store digests of it, so its form is fixed.
+    ctime: int = 0  # Unlike the time of writing, this cannot be carried over from another file.
+
+    @classmethod
+    def of_status(cls, status: os.stat_result) -> Version:
+        size, time = status.st_size, status.st_mtime_ns
+        return cls(size, time, f"{size}:{time}", status.st_ctime_ns)
+
+    @classmethod
+    def of_info(cls, info: dict[str, Any]) -> Version:
+        """From what fsspec reports, whose keys differ from store to store."""
+        mark = ":".join(str(info.get(key, "")) for key in ("size", *_TAGS))
+        over_http = [str(info[key]) for key in _HTTP_TAGS if info.get(key)]
+        tags = [str(info[key]) for key in _TAGS if info.get(key)] + over_http
+        tag = 1 + zlib.crc32(tags[0].encode()) if tags else 0
+        return cls(info.get("size"), tag, ":".join([mark, *over_http]))
 
 
 @dataclass(frozen=True, repr=False)
@@ -53,6 +85,11 @@ class Location:
     @property
     def local(self) -> bool:
         return "://" not in self.url
+
+    @property
+    def is_web(self) -> bool:
+        """A web server cannot be written to, or asked what it holds."""
+        return self.url.startswith(("http://", "https://"))
 
     @property
     def identity(self) -> str:
@@ -93,14 +130,39 @@ class Location:
         fs.invalidate_cache()
         return fs, path
 
+    def _status(self) -> tuple[bool, Version] | None:
+        """Whether this is a folder, and its version; None if there is nothing.
+
+        `exists` of os.path and of fsspec would take an outage for an absence.
+        """
+        try:
+            if self.local:
+                status = os.stat(self.url)
+                return stat.S_ISDIR(status.st_mode), Version.of_status(status)
+            info = self.fs.info(self.path)
+            return info["type"] == "directory", Version.of_info(info)
+        except (FileNotFoundError, NotADirectoryError) as error:
+            cause = error.__cause__  # fsspec calls every failure of a web server "not found".
+            if self.is_web and is_outage(cause) and getattr(cause, "status", 0) not in _HTTP_ABSENT:
+                raise ConnectionError(f"{self} cannot be reached: {redact(str(cause))}") from None
+            return None
+
     def exists(self) -> bool:
-        return os.path.exists(self.url) if self.local else bool(self.fs.exists(self.path))
+        return self._status() is not None
 
     def is_folder(self) -> bool:
-        return os.path.isdir(self.url) if self.local else bool(self.fs.isdir(self.path))
+        status = self._status()
+        return status is not None and status[0]
+
+    def version(self) -> Version | None:
+        """None if the file is absent."""
+        status = self._status()
+        return None if status is None or status[0] else status[1]
 
     def open(self, mode: str = "rb") -> Any:
-        return open(self.url, mode) if self.local else self.fs.open(self.path, mode)
+        if self.local:
+            return open(self.url, mode)
+        return self.fs.open(self.path, mode, block_size=_READ_AHEAD if mode == "rb" else None)
 
     def remove(self) -> None:
         if self.exists():
@@ -115,7 +177,7 @@ class Location:
         return sorted(name for name in names if not name.startswith("."))
 
     def check_writable(self) -> None:
-        if self.url.startswith("http"):
+        if self.is_web:
             raise InputError(f"{self} cannot be written. Choose a folder or an object store.")
         if self.url.startswith("s3") and not self.fs.exists(self.path.partition("/")[0]):
             raise InputError(
@@ -126,28 +188,23 @@ class Location:
         """Whether `other` is this place or lies inside it."""
         return f"{other.identity}/".startswith(f"{self.identity}/")
 
-    def listing(self) -> dict[str, str]:
-        """Each file at or below this place, with a mark that changes when it is rewritten."""
+    def versions(self) -> Iterator[tuple[str, Version]]:
+        """Each file below this folder, by its path from here."""
         if not self.local:
-            found = self.fs.find(root := self.path, detail=True)
-            marks = ("size", "ETag", "etag", "generation", "mtime", "LastModified", "created")
-            return {
-                path[len(root) + 1 :]: ":".join(str(info.get(mark, "")) for mark in marks)
-                for path, info in found.items()
-            }
-        if not os.path.isdir(self.url):
-            return {"": _mark(os.stat(self.url))}
+            root = self.path
+            for path, info in self.fs.find(root, detail=True).items():
+                yield path[len(root) + 1 :], Version.of_info(info)
+            return
         # fsspec takes several times as long for each local file, and stores have millions.
-        files, folders = {}, [""]
+        folders = [""]
         while folders:
-            with os.scandir(f"{self.url}/{(folder := folders.pop())}") as entries:
+            folder = folders.pop()
+            with os.scandir(f"{self.url}/{folder}") as entries:
                 for entry in entries:
                     if entry.is_dir():
                         folders.append(f"{folder}{entry.name}/")
                     elif entry.is_file() and not entry.name.endswith(".partial"):
-                        files[folder + entry.name] = _mark(entry.stat())
-        return files
+                        yield folder + entry.name, Version.of_status(entry.stat())
 
-
-def _mark(status: os.stat_result) -> str:
-    return f"{status.st_size}:{status.st_mtime_ns}"
+    def listing(self) -> dict[str, Version]:
+        return dict(self.versions())

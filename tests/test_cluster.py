@@ -18,14 +18,14 @@ from streampca import IncrementalPCA, InputError, jobs
 from streampca.engine import graph
 from streampca.location import redact
 from streampca.reporting import page
-from streampca.sources.zarr_io import Reader
+from streampca.sources.formats.zarr_reader import Reader
 from tests.reference import assert_agrees, batch_pca, read, sample, store
 
 
 def test_workers_read_and_write_the_stores_themselves(cli, cluster, monkeypatch):
     store("x.zarr", sample(80_003, 64, dtype="f4"), (9000, 64))
     local = cli("run", "x.zarr", "--out", "local", "-k", 3)
-    monkeypatch.setattr(Reader, "__getitem__", None)  # In this process only.
+    monkeypatch.setattr(Reader, "read", None)  # In this process only.
     with Client(cluster, set_as_default=False) as client, get_task_stream(client) as tasks:
         remote = cli(
             "run", "x.zarr", "--out", "out", "-k", 3, "--scheduler", cluster.scheduler_address

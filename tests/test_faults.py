@@ -27,10 +27,10 @@ SLOWED = """
 import time
 from streampca import cli
 from streampca.engine import division, graph
-from streampca.sources.zarr_io import Reader
+from streampca.sources.formats.zarr_reader import Reader
 division.BLOCK_BYTES, graph.ROUND_SECONDS, graph._CHECKPOINT_SHARE = 2**13, 0.1, 1
-read = Reader.__getitem__
-Reader.__getitem__ = lambda *arguments: time.sleep(0.02) or read(*arguments)
+read = Reader.read
+Reader.read = lambda *arguments: time.sleep(0.02) or read(*arguments)
 cli.main()
 """
 RUN = ["run", "x.zarr", "--out", "out", "-k", "3", "--workers", "1"]

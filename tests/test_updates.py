@@ -161,17 +161,17 @@ def test_disjoint_ranges_merge_to_the_whole_and_overlaps_are_refused(cli):
 
 
 def test_rows_appended_during_a_job_wait_for_the_next(cli, monkeypatch):
-    from streampca.sources.zarr_io import Reader
+    from streampca.sources.formats.zarr_reader import Reader
 
     store("x.zarr", X[:250], (100, 8))
-    original, pending = Reader.__getitem__, [X[250:]]
+    original, pending = Reader.read, [X[250:]]
 
     def appending(*arguments):
         while pending:
             append("x.zarr", pending.pop())
         return original(*arguments)
 
-    monkeypatch.setattr(Reader, "__getitem__", appending)
+    monkeypatch.setattr(Reader, "read", appending)
     assert (
         cli("run", "x.zarr", "--out", "out").rows == len(read("out/scores.zarr", "scores")) == 250
     )

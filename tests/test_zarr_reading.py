@@ -13,7 +13,8 @@ from zarr.codecs import BloscCodec, BytesCodec, GzipCodec, TransposeCodec, ZstdC
 
 from streampca import IncrementalPCA, InputError, open_source
 from streampca.core.threads import allowing
-from streampca.sources.zarr_io import Reader
+from streampca.sources.formats.zarr_source import as_stored
+from streampca.sources.receipt import Receipt
 from tests.reference import assert_agrees, batch_pca, sample, store
 
 
@@ -51,11 +52,13 @@ def random_box(shape, random):
 @pytest.mark.parametrize("seed", range(60))
 def test_any_box_of_any_layout_is_what_zarr_reads(tmp_path, seed):
     array = random_array(tmp_path / "x", random := np.random.default_rng(seed))
-    reader = Reader(array, "x")
-    assert (reader.files is None) == any(name in repr(array.metadata) for name in ("Gzip", "Zlib"))
+    if seed % 2:  # Through the store's own interface.
+        array = zarr.open_array(zarr.storage.WrapperStore(array.store), mode="r")
+    source, unusual = as_stored(array), any(n in repr(array.metadata) for n in ("Gzip", "Zlib"))
+    assert (source.reader.decoder.by_zarr is not None) == unusual
     boxes = [tuple(slice(0, n) for n in array.shape)]
     for box in boxes + [random_box(array.shape, random) for _ in range(6)]:
-        np.testing.assert_array_equal(reader[box], array[box])
+        np.testing.assert_array_equal(source.read(box, Receipt()), array[box])
 
 
 @pytest.mark.parametrize("shards", [None, (1200, 300)])
@@ -66,7 +69,8 @@ def test_large_chunks_are_read_alike_on_threads(tmp_path, compressor, shards):
         tmp_path / "x", data=x, chunks=(600, 300), shards=shards, compressors=compressor
     )
     with allowing(3):
-        np.testing.assert_array_equal(Reader(array, "x")[5:2000, 0:600], x[5:])
+        values = as_stored(array).read(np.s_[5:2000, 0:600], Receipt())
+    np.testing.assert_array_equal(values, x[5:])
 
 
 @pytest.mark.parametrize("damage", ["cut", "emptied", "of a smaller array"])

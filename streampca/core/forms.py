@@ -19,6 +19,9 @@ class Scatter:
         """`decay * S + S_other + outer(row, row)`, as in every form."""
         return Scatter(with_outer(other.matrix, row, row, self.matrix, decay))
 
+    def reordered(self, order: np.ndarray) -> Scatter:
+        return Scatter(self.matrix[np.ix_(order, order)])
+
     def as_factor(self) -> tuple[Factor, np.ndarray]:
         """The same scatter as a factor, and the rounding that the conversion adds."""
         rows, error = matrix_root(self.matrix)
@@ -57,6 +60,9 @@ class Factor:
         live = (scaling > 0) & varying
         dropped = np.divide(lost, scaling**2, out=np.zeros(width), where=live)
         return Factor(left[: self.rank] @ self.rows, self.rank, self.dropped + dropped)
+
+    def reordered(self, order: np.ndarray) -> Factor:
+        return Factor(self.rows[:, order], self.rank, self.dropped[order])
 
     def as_scatter(self) -> tuple[Scatter, np.ndarray]:
         """The same scatter as a matrix, and the rounding that the conversion adds."""

@@ -70,15 +70,23 @@ class Options:
         """What `half_life` leaves of each of some rows' weight, with `later` rows after them."""
         return 0.5 ** (np.arange(later + rows - 1, later - 1, -1) / (self.half_life or np.inf))
 
-    def bind(self, shape: tuple[int, ...], names: Sequence[str] | None) -> Options:
-        """Resolve `columns` to sorted indices and `feature_weights` to one value a feature."""
-        if self.columns is None and self.feature_weights is None:
-            return self
-        return replace(
-            self,
-            columns=_indices(self.columns, math.prod(shape), names),
-            feature_weights=_weights(self.feature_weights, shape),
-        )
+    def bind(self, shape: tuple[int, ...]) -> Options:
+        """With `feature_weights` as one value for each feature of a grid."""
+        return replace(self, feature_weights=_weights(self.feature_weights, shape))
+
+    def weights_at(self, features: np.ndarray | None, seen: np.ndarray) -> np.ndarray:
+        """The `feature_weights` of some features, or of all, with 0 at those not `seen`."""
+        if self.feature_weights is None:
+            return seen.astype(np.float64)
+        weights = self.feature_weights if features is None else self.feature_weights[features]
+        undefined = np.flatnonzero(np.isnan(weights) & seen)
+        if len(undefined):
+            feature = undefined[0] if features is None else features[undefined[0]]
+            raise InputError(
+                f"`feature_weights` is nan at position {feature:,}, where the data has values. "
+                "Give that feature a weight, or leave it out with `columns`."
+            )
+        return np.where(seen, weights, 0.0)
 
     def select(self, values: Any) -> Any:
         """The chosen columns of a block or of a per-feature vector. Needs bound options."""
@@ -90,11 +98,12 @@ class Options:
 
     def differences(self, other: Options) -> list[str]:
         """The names of the options whose values differ."""
-        return [
-            name
-            for name, value in vars(self).items()
-            if not np.array_equal(value, getattr(other, name))
-        ]
+        return [name for name, value in vars(self).items() if _differ(value, getattr(other, name))]
+
+
+def _differ(a: Any, b: Any) -> bool:
+    are_arrays = isinstance(a, np.ndarray) and isinstance(b, np.ndarray)
+    return not np.array_equal(a, b, equal_nan=are_arrays and a.dtype.kind == b.dtype.kind == "f")
 
 
 #: What rows without a stored chunk can mean.
@@ -121,27 +130,6 @@ def between(value: Any, low: float, high: float) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool) and low < float(value) < high
 
 
-def _indices(columns: Any, width: int, names: Sequence[str] | None) -> np.ndarray | None:
-    if columns is None:
-        return None
-    chosen = np.ravel(columns)
-    if chosen.dtype.kind == "b":
-        if chosen.size != width:
-            raise InputError(f"`columns` is a mask of {chosen.size:,}, for {width:,} features.")
-        chosen = np.flatnonzero(chosen)
-    elif chosen.dtype.kind in "OUT":
-        known = set() if names is None else set(names)
-        if unknown := [str(name) for name in chosen if name not in known]:
-            have = "has no feature names" if names is None else f"has {listed(names)}"
-            raise InputError(f"`columns` names {listed(unknown)}, but the data {have}.")
-        chosen = np.flatnonzero(np.isin(np.asarray(names, dtype=str), chosen.astype(str)))
-    if chosen.size == 0 or chosen.dtype.kind not in "iu":
-        raise InputError(f"`columns={columns!r}` selects nothing: give indices, a mask or names.")
-    if (outside := chosen[(chosen < -width) | (chosen >= width)]).size:
-        raise InputError(f"`columns` holds {outside[0]}, but the data has {width:,} features.")
-    return np.unique(chosen.astype(np.int64) % width)
-
-
 def _weights(weights: Any, shape: tuple[int, ...]) -> np.ndarray | None:
     if weights is None:
         return None
@@ -153,7 +141,8 @@ def _weights(weights: Any, shape: tuple[int, ...]) -> np.ndarray | None:
         raise InputError(
             f"`feature_weights` must be numbers that broadcast to the features' shape {shape}."
         ) from error
-    check_weights(values, "feature_weights")
+    # NaN is no weight, which is right for a feature that has no values either.
+    check_weights(np.where(np.isnan(values), 0, values), "feature_weights")
     return values
 
 

@@ -76,13 +76,25 @@ class Summary:
 
     def scaling(self, options: Options) -> np.ndarray:
         """The multipliers that take centred features into the space that is fitted."""
-        weights = options.feature_weights
-        return self.seen * (1 if weights is None else options.select(weights)) / self.scale(options)
+        return options.weights_at(options.columns, self.seen) / self.scale(options)
 
     def energy(self, options: Options) -> np.ndarray:
         """Each feature's sum of squares in the space that is fitted."""
         squares = self.squares if options.center else self.squares + self.weight * self.mean**2
         return squares * self.scaling(options) ** 2
+
+    def reordered(self, order: np.ndarray) -> Summary:
+        """With column `order[i]` as column i."""
+        assert self.form is None or isinstance(self.form, Scatter | Factor)
+        return replace(
+            self,
+            origin=self.origin[order],
+            offset=self.offset[order],
+            squares=self.squares[order],
+            seen=self.seen[order],
+            rounding=self.rounding[order],
+            form=self.form and self.form.reordered(order),
+        )
 
     def as_factor(self) -> Summary:
         if not isinstance(self.form, Scatter):

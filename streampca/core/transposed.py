@@ -93,7 +93,7 @@ def prepare(
     if not options.center:
         present = (per_row < seen.sum())[:, None]
         z += (origin + offset) * (present if roots is None else present * roots)
-    scaling = seen * (1.0 if options.feature_weights is None else options.feature_weights[features])
+    scaling = options.weights_at(features, seen)
     if options.standardize:
         # Rows that are wholly missing do not count; they have a gap in every column.
         weight = weights[per_row < seen.sum()].sum() if options.missing != "mean" else weights.sum()

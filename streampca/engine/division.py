@@ -49,6 +49,7 @@ class Pass:
     workers: int  # Tasks that run at once.
     threads: int  # For each task: above 1 if there are too few tasks to keep the cores busy.
     decodes: int  # How often each chunk is decoded: above 1 if its band of lines does not fit.
+    in_graph: bool  # Whether the blocks are those of a Dask array's own graph, and not read.
     peak: int  # Projected bytes in this process.
     budget: int
     needed: int  # The least budget that would do.
@@ -111,8 +112,12 @@ def divide(rows: Rows, machine: Machine, side: int, needs: Needs) -> Pass:
     held = BASE_BYTES + needs.shared + 2 * state
     free = machine.budget - held if machine.task_budget is None else machine.task_budget - 2 * state
     # Thinner slices than this would decode each chunk too many times to ever finish.
-    least = grain if rows.is_lazy else max(min(grain, 16), grain // 64)
+    # On a cluster, a Dask array's chunks cannot be computed again from within a task.
+    least = (
+        grain if rows.is_lazy and not machine.shares_memory else max(min(grain, 16), grain // 64)
+    )
     most = max(int(min((free - fixed) / each for fixed, each in (decoding, working))), least)
+    in_graph = rows.is_lazy and grain <= most
     most = min(most, max(16 * BLOCK_BYTES // max(needs.output, 1), 1))  # Usable output chunks.
 
     # Small data is cut smaller, so that it still keeps several threads busy.
@@ -125,7 +130,7 @@ def divide(rows: Rows, machine: Machine, side: int, needs: Needs) -> Pass:
 
     # Merging in a tree holds one more state for each level, so large states get fewer tasks.
     levels = int(min(max((free - each) / 2 / max(state, 1), 1), math.log2(MAX_TASKS)))
-    tasks = blocks if rows.is_lazy else min(blocks, 2**levels)
+    tasks = blocks if in_graph else min(blocks, 2**levels)
     tree = state * max(min(levels, math.ceil(math.log2(tasks))) - 1, 0)
     workers, threads, here = min(machine.threads, tasks), 1, 0
     if machine.shares_memory:
@@ -142,6 +147,7 @@ def divide(rows: Rows, machine: Machine, side: int, needs: Needs) -> Pass:
         workers=workers,
         threads=threads,
         decodes=math.ceil(grain / most),
+        in_graph=in_graph,
         peak=held + max(tree + here, needs.after),
         budget=machine.budget,
         needed=needed,
@@ -211,5 +217,5 @@ def divide_for_output(
     cuts = np.append(
         unit * np.add.outer(before, np.arange(0, shape[axis], chunk[axis])), rows.shape[0]
     )
-    tasks = len(cuts) - 1 if rows.is_lazy else min(len(cuts) - 1, MAX_TASKS)
+    tasks = len(cuts) - 1 if division.in_graph else min(len(cuts) - 1, MAX_TASKS)
     return replace(division, cuts=cuts, tasks=tasks, workers=min(division.workers, tasks)), chunk

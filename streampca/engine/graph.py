@@ -12,17 +12,18 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from itertools import pairwise
 from typing import Any, Protocol
 
 import numpy as np
 
-from streampca.core.blocks import Block, is_sparse
+from streampca.core.blocks import Block
 from streampca.core.threads import allowing, one_blas_thread
 from streampca.engine.division import Pass
 from streampca.engine.machine import Machine
+from streampca.sources.receipt import Receipt
 from streampca.sources.rows import Rows
 
 log = logging.getLogger("streampca")
@@ -34,6 +35,8 @@ _CHECKPOINT_SHARE = 0.02
 Work = Callable[[Block, int], Any]
 Merge = Callable[[Any, Any], Any]
 Span = tuple[int, int]
+#: Blocks that stay in memory between passes, by their side, start and stop.
+Kept = dict[tuple[int, int, int], tuple[Block, Receipt]]
 
 
 class Checkpoints(Protocol):
@@ -43,32 +46,32 @@ class Checkpoints(Protocol):
 
 @dataclass
 class _Job:
-    """What every task of a pass shares."""
+    """What every task of a pass shares. Each result travels with the receipt of its reads."""
 
-    rows: Rows | None
+    rows: Rows | None  # None if Dask gives the blocks.
     side: int
     threads: int
     work: Work
     merge: Merge
-    kept: dict[tuple[int, int, int], Block]
+    kept: Kept
     keep: bool
+    tolerant: bool
 
-    def fold(self, cuts: list[int], given: Block = None) -> Any:
+    def fold(self, cuts: list[int], given: Block = None) -> tuple[Any, Receipt]:
         with allowing(self.threads):
-            return reduce(self.merge, (self._block(a, b, given) for a, b in pairwise(cuts)))
+            results = (self._block(a, b, given) for a, b in pairwise(cuts))
+            return reduce(partial(_merge_both, self.merge), results)
 
-    def _block(self, start: int, stop: int, block: Block) -> Any:
-        key = (self.side, start, stop)
-        if block is None:
-            block = self.kept.get(key) if self.keep else self.kept.pop(key, None)
-        if block is None:
+    def _block(self, start: int, stop: int, block: Block) -> tuple[Any, Receipt]:
+        key, receipt = (self.side, start, stop), Receipt(self.tolerant)
+        if block is None and key in self.kept:
+            block, receipt = self.kept.pop(key)
+        elif block is None:
             assert self.rows is not None
-            block = self.rows.read(self.side, start, stop)
-            if self.keep and not (is_sparse(block) or block.flags.writeable or self.rows.resident):
-                block = block.copy("K")  # It may be a mapping, which holds its file open.
+            block = self.rows.read(self.side, start, stop, receipt)
         if self.keep:
-            self.kept[key] = block
-        return self.work(block, start)
+            self.kept[key] = block, receipt
+        return self.work(block, start), receipt
 
 
 def _task(leaves: list[list[int]], job: _Job, given: Block = None) -> Any:
@@ -77,20 +80,16 @@ def _task(leaves: list[list[int]], job: _Job, given: Block = None) -> Any:
         if len(leaves) == 1:
             return job.fold(leaves[0], given)
         middle = _middle(0, len(leaves))
-        return job.merge(_task(leaves[:middle], job), _task(leaves[middle:], job))
+        return _merge_both(job.merge, _task(leaves[:middle], job), _task(leaves[middle:], job))
 
 
 def _merge(merge: Merge, left: Any, right: Any) -> Any:
     with one_blas_thread:
-        return merge(left, right)
+        return _merge_both(merge, left, right)
 
 
-def _both(work: Work, witness: Any, side: int, block: Block, start: int) -> tuple[Any, Any]:
-    return work(block, start), witness(side, block, start)
-
-
-def _merge_both(merge: Merge, left: tuple[Any, Any], right: tuple[Any, Any]) -> tuple[Any, Any]:
-    return merge(left[0], right[0]), left[1] + right[1]
+def _merge_both(merge: Merge, left: Any, right: Any) -> tuple[Any, Receipt]:
+    return merge(left[0], right[0]), left[1].merge(right[1])
 
 
 def _constant(value: Any) -> Any:
@@ -104,10 +103,7 @@ class Runner:
     rows: Rows
     machine: Machine
     checkpoints: Checkpoints | None = None
-    kept: dict[tuple[int, int, int], Block] = field(default_factory=dict)
-    # `witness(side, block, start)` is summed over the first named pass, which saves it a read.
-    witness: Callable[[int, Block, int], np.ndarray] | None = None
-    witnessed: np.ndarray | None = None
+    kept: Kept = field(default_factory=dict)
 
     def fold(
         self,
@@ -124,14 +120,10 @@ class Runner:
         `label` names the pass in progress reports. `key` names its result in checkpoints, and must
         differ whenever the result may. `keep` leaves the blocks in memory for the next pass.
         """
-        if key and self.witness and self.witnessed is None:
-            work, merge = (
-                partial(_both, work, self.witness, division.side),
-                partial(_merge_both, merge),
-            )
-            result, self.witnessed = self._fold(division, work, merge, label, f"{key} +", keep)
-            return result
-        return self._fold(division, work, merge, label, key, keep)
+        result, receipt = self._fold(division, work, merge, label, key, keep)
+        if division.cuts[-1] == self.rows.shape[division.side]:  # Not a sample of the first blocks.
+            self.rows.receipt.absorb(receipt, self.rows.name)
+        return result
 
     def _fold(
         self,
@@ -143,9 +135,17 @@ class Runner:
         keep: bool,
     ) -> Any:
         rows, shared = self.rows, self.machine.shares_memory
-        read = None if rows.is_lazy else rows
-        job = _Job(read, division.side, division.threads, work, merge, self.kept, keep and shared)
-        if division.tasks == 1 and not rows.is_lazy and (shared or rows.resident):
+        job = _Job(
+            rows=None if division.in_graph else rows,
+            side=division.side,
+            threads=division.threads,
+            work=work,
+            merge=merge,
+            kept=self.kept,
+            keep=keep and shared,
+            tolerant=rows.is_trackable,  # Their record will be checked before the commit.
+        )
+        if division.tasks == 1 and not division.in_graph and (shared or rows.resident):
             return job.fold(division.cuts.tolist())  # A graph would take longer than the work.
 
         checkpoints, name, saved = self.checkpoints if key else None, "", None
@@ -157,7 +157,7 @@ class Runner:
         if reached:
             log.info("%s: resuming from %d%%", label, 100 * reached // total)
         # Rounds would compute again whatever a lazy array's blocks have in common.
-        in_rounds = not rows.is_lazy and (checkpoints or log.isEnabledFor(logging.INFO))
+        in_rounds = not division.in_graph and (checkpoints or log.isEnabledFor(logging.INFO))
         least = 8 * division.workers
         size, unsaved, save_cost = least if in_rounds else total, 0.0, 0.0
         while reached < total:
@@ -182,16 +182,19 @@ class Runner:
         name, cuts = f"streampca-{uuid.uuid4().hex}", division.cuts
         # Each task carries the job. As a node of its own it would draw all tasks to one worker.
         graph: dict[Any, Any] = {}
-        lazy = self._lazy_blocks(division, graph) if self.rows.is_lazy else {}
+        lazy = self._lazy_blocks(division, graph) if division.in_graph else {}
 
         def task(first: int, last: int) -> tuple[Any, ...]:
             bounds = [i * (len(cuts) - 1) // division.tasks for i in range(first, last + 1)]
             leaves = [cuts[low : high + 1].tolist() for low, high in pairwise(bounds)]
-            return partial(_task, leaves, job), *([lazy[first]] if first in lazy else [])
+            own = job
+            if job.rows is not None and not division.side and not self.machine.shares_memory:
+                own = replace(job, rows=job.rows.narrowed(leaves[0][0], leaves[-1][-1]))
+            return partial(_task, leaves, own), *([lazy[first]] if first in lazy else [])
 
         # Each trip to a remote scheduler idles a worker, so there one task takes several leaves.
         reached, fused = max((last for _, last in done), default=0), 1
-        if not (self.machine.shares_memory or self.rows.is_lazy):
+        if not (self.machine.shares_memory or division.in_graph):
             fused = min(max((goal - reached) // (3 * division.workers), 1), 8)
         spans = list(_subtrees(0, division.tasks, goal))
         fresh = [span for span in spans if span not in done]

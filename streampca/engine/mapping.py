@@ -16,7 +16,7 @@ from streampca.core.products import in_pieces
 from streampca.engine.division import divide_for_output
 from streampca.engine.graph import Runner
 from streampca.engine.machine import Machine
-from streampca.sources.arrays import as_block
+from streampca.sources.formats.arrays import as_block
 from streampca.sources.rows import Rows
 
 RowFunction = Callable[[Block, int], np.ndarray]
@@ -46,17 +46,19 @@ def map_rows(
             threads.each(write, list(pairwise(division.cuts.tolist())))
         return result.reshape(*shape, *tail)
 
+    import dask
     import dask.array as da
 
     function = partial(_piecewise, function, model_shape)
-    if rows.is_lazy:
+    if division.in_graph:
         flat = map_dask(rows.lazy(0, division.cuts), function, empty)
         return flat.reshape(*shape, *tail)
     chunks = da.core.normalize_chunks((*chunk, *tail), (*shape, *tail))
-    work = partial(_read_and_apply, rows, function, chunk, division.threads)
-    return da.map_blocks(
-        work, chunks=chunks, meta=np.empty((0,) * len(chunks), empty.dtype), name=_name()
-    )
+    work = partial(_read_and_apply, function, chunk, division.threads)
+    # As a node of its own, the snapshot goes once to each worker, and not with each task.
+    shared = dask.delayed(rows, name=_name(), traverse=False)
+    meta = np.empty((0,) * len(chunks), empty.dtype)
+    return da.map_blocks(work, shared, chunks=chunks, meta=meta, name=_name())
 
 
 def _piecewise(
@@ -106,7 +108,7 @@ def _apply(
 
 
 def _read_and_apply(
-    rows: Rows, function: RowFunction, chunk: tuple[int, ...], allowed: int, block_id: Any = None
+    function: RowFunction, chunk: tuple[int, ...], allowed: int, rows: Rows, block_id: Any = None
 ) -> np.ndarray:
     shape = rows.sample_shape
     corner = [index * size for index, size in zip(block_id, chunk, strict=False)]

@@ -28,6 +28,10 @@ _NARROW = 256
 _BYTE_READ, _VALUE_COPIED, _EIGEN = 150, 200, 25
 # Bytes for each value of the Krylov basis: itself, its product, and room to restart.
 _BASIS = 20
+# Held at once: two summaries and their sum, or one with its scaled copy and LAPACK's work space.
+_COPIES_OF_A_FORM = 8
+# Held at once while they are assembled, signed and saved.
+_COPIES_OF_COMPONENTS = 3
 
 
 @dataclass(frozen=True)
@@ -70,7 +74,9 @@ def plan_fit(rows: Rows, options: Options, machine: Machine, prior: Summary | No
     else:
         solvers = ["covariance", "svd", *["krylov"] * (leading and min(n, d) > _NARROW)]
         whole_columns = len(rows.edges(0)) == 2 and not rows.resident
-        transposable = rows.density is None and options.n_components != "mle"
+        transposable = (
+            rows.density is None and options.n_components != "mle" and not rows.is_reordered
+        )
         sides = (0, 1) if transposable and d > _NARROW and (n < d or whole_columns) else (0,)
         plans = [
             plan(solver, side)
@@ -83,6 +89,20 @@ def plan_fit(rows: Rows, options: Options, machine: Machine, prior: Summary | No
     if fitting := [plan for plan in plans if plan.division.fits]:
         return fitting
     raise min((plan.division for plan in plans), key=lambda d: d.advised + d.lacking).refusal(rows)
+
+
+def check_solving(
+    summary: Summary, form_bytes: int, options: Options, machine: Machine, what: str
+) -> None:
+    """Refuse to merge or decompose stored summaries, as large as this, beyond the budget."""
+    width = len(summary.seen)
+    k = min(options.count or (100 if options.share else width), width, form_bytes // 8 // width + 1)
+    needed = BASE_BYTES + _COPIES_OF_A_FORM * form_bytes + _COPIES_OF_COMPONENTS * 8 * k * width
+    if needed > machine.budget:
+        raise InputError(
+            f"{what} needs more than the {format_bytes(machine.budget)} of memory allowed. "
+            f"`memory='{format_bytes(needed)}'` would do; fewer components need less."
+        )
 
 
 def truncation(options: Options) -> int:

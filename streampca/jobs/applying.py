@@ -4,19 +4,25 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import partial
+from operator import add
 from typing import Any
 
-from streampca.core.blocks import Block
+import numpy as np
+
+from streampca.core.blocks import Block, dense
 from streampca.core.limits import Limits
 from streampca.core.scoring import Scorer, score_dtype
 from streampca.engine.division import divide_for_output
 from streampca.engine.graph import Runner
+from streampca.errors import InputError
 from streampca.jobs import inputs, scoring
+from streampca.jobs.checking import Checker
 from streampca.jobs.learning import new_rows
 from streampca.jobs.result import Result
 from streampca.jobs.settings import Settings, split
 from streampca.location import Location, PathLike
 from streampca.reporting import numbers
+from streampca.sources.notes import notes_at
 from streampca.sources.rows import Rows
 from streampca.storage import model_file, record, results
 from streampca.storage.checkpoints import digest
@@ -27,6 +33,7 @@ from streampca.storage.outputs import (
     PAGE,
     REPORT,
     REPORTING,
+    SCORES,
     Outputs,
     claim,
     finish_commits,
@@ -50,18 +57,21 @@ def project(source: Any, model: PathLike, out: PathLike, **keywords: Any) -> Res
     given, settings = split("project", keywords)
     folder, name = inputs.file_in_folder(out)
     fit = _load(model, given, settings, folder, name)
-    rows = inputs.for_model(source, fit, given, settings)
+    rows = inputs.for_model(source, fit, given, settings, fit.model.used)
     total = rows.shape[0]
     with inputs.machine_for(given, settings) as machine:
         plan = scoring.plan_scoring(rows, machine, len(fit.model.variances))[0].describe()
         if settings.dry_run:
             return Result("project", total, plan=plan)
         with claim(folder, [name], [*inputs.locations(rows), Location.of(model)]) as outputs:
-            if (held := scoring.rows_held(folder / name, "scores", fit.model, rows)) == total:
+            checker = Checker(machine, outputs)
+            held = scoring.held_in(folder / name, "scores", fit.model, rows, checker)
+            if scoring.is_current(folder / name, held, rows):
                 return Result.of("project", total, fit)
-            scoring.score(rows, fit.model, machine, outputs, name, None, held).finish()
+            done = scoring.score(rows, fit.model, machine, outputs, name, None, held)
+            done.confirmed(checker, rows).finish()
             written = outputs.commit()
-    return Result.of("project", total, fit, rows_scored=total - held, outputs=written, plan=plan)
+    return Result.of("project", total, fit, outputs=written, plan=plan, **done.counts)
 
 
 def reconstruct(scores: Any, model: PathLike, out: PathLike, **keywords: Any) -> Result:
@@ -79,52 +89,70 @@ def reconstruct(scores: Any, model: PathLike, out: PathLike, **keywords: Any) ->
         if settings.dry_run:
             return Result("reconstruct", total, plan=division.describe())
         with claim(folder, [name], [*inputs.locations(rows), Location.of(model)]) as outputs:
-            witness = record.Witness.of(rows)
-            scope = digest(fit.model.id, witness.record, chunk) if witness else None
+            listed = record.listed(rows)
+            scope = digest(fit.model.id, listed, chunk) if listed else None
             group = results.Group(outputs.group(name), fit.model.id, scope)
             order = fit.layout.axis_order(len(rows.samples.shape))
-            target = group.array("reconstruction", rows.samples, chunk, features, dtype, order)
+            target = group.array(
+                "reconstruction", rows.samples, chunk, features, dtype, order, attrs=features.attrs
+            )
             runner = Runner(rows, machine, outputs.checkpoints(scope) if scope else None)
             work = partial(_reconstruct, Scorer(fit.model), target)
-            runner.fold(division, work, _no_result, label="reconstruct", key=group.attempt)
+            skipped = runner.fold(division, work, add, label="reconstruct", key=group.attempt)
+            Checker(machine, outputs).confirmed(rows, record.of(rows))
             group.finish({})
             written = outputs.commit()
-    return Result.of(
-        "reconstruct", total, fit, rows_scored=total, outputs=written, plan=division.describe()
-    )
+    counts = {"rows_scored": total - skipped, "rows_skipped": skipped}
+    counts["absent_chunks"] = rows.receipt.filled
+    return Result.of("reconstruct", total, fit, outputs=written, plan=division.describe(), **counts)
 
 
-def _no_result(*_: None) -> None:
-    """The merge of a pass whose tasks only write."""
-
-
-def _reconstruct(scorer: Scorer, target: results.Target, block: Block, start: int) -> None:
+def _reconstruct(scorer: Scorer, target: results.Target, block: Block, start: int) -> int:
+    """Returns how many rows had no scores."""
     target.write(start, scorer.reconstruct(block))
+    return int(np.isnan(dense(block[:, :1])).sum())
 
 
 def report(source: Any, model: PathLike, out: PathLike, **keywords: Any) -> Result:
     """Write errors.zarr, report.json and report.html for `source` to the folder `out`."""
     given, settings = split("report", keywords)
     fit = _load(model, given, settings, Location.of(out), *REPORTING)
-    rows = inputs.for_model(source, fit, given, settings)
-    total = rows.shape[0]
-    if settings.new_only:
-        rows = rows.take(new_rows(fit, rows)[1])
-        if not rows.shape[0]:
-            return Result.of("report", total, fit)
+    rows = inputs.for_model(source, fit, given, settings, fit.model.used)
+    total, folder = rows.shape[0], Location.of(out)
     with inputs.machine_for(given, settings) as machine:
+        if settings.new_only:
+            rows = rows.take(new_rows(fit, rows, Checker(machine))[1])
+            if not rows.shape[0]:
+                return Result.of("report", total, fit)
         plan = scoring.plan_scoring(rows, machine, len(fit.model.variances))[0].describe()
         if settings.dry_run:
             return Result("report", total, plan=plan)
         places = [*inputs.locations(rows), Location.of(model)]
-        with claim(Location.of(out), REPORTING, places, whole=True) as outputs:
+        with claim(folder, REPORTING, places, whole=True) as outputs:
+            checker = Checker(machine, outputs)
+            _check_same_data(folder, fit, rows, checker)
             done = scoring.score(rows, fit.model, machine, outputs, None, ERRORS)
+            done = done.confirmed(checker, rows)
             limits = fit.control_limits(settings.confidence)
             content = write_report(fit, rows, done, limits, settings, outputs, training=False)
             written = outputs.commit()
-    return Result.of(
-        "report", total, fit, content, rows_scored=rows.shape[0], outputs=written, plan=plan
-    )
+    return Result.of("report", total, fit, content, outputs=written, plan=plan, **done.counts)
+
+
+def _check_same_data(folder: Location, fit: Fit, rows: Rows, checker: Checker) -> None:
+    """Errors beside a folder's scores are taken to be of the same rows and the same model."""
+    notes = notes_at(folder / SCORES)
+    if notes is None:
+        return
+    if rows.is_trackable and notes.get("record"):
+        is_same = bool(scoring.held_in(folder / SCORES, "scores", fit.model, rows, checker))
+    else:
+        is_same = scoring.agrees_with(folder / SCORES, fit.model, rows)
+    if not is_same:
+        raise InputError(
+            f"{folder} holds the scores of other rows or another model, which this report's "
+            "errors would seem to belong to. Choose another folder for the output."
+        )
 
 
 def write_report(

@@ -15,14 +15,16 @@ from streampca.engine.machine import Machine
 from streampca.errors import InputError
 from streampca.jobs import inputs, scoring
 from streampca.jobs.applying import write_report
-from streampca.jobs.learning import Lesson, lesson_for
+from streampca.jobs.checking import Checker
+from streampca.jobs.learning import Lesson, counts_of, lesson_for
 from streampca.jobs.result import Result
 from streampca.jobs.settings import Settings, split
 from streampca.location import Location, PathLike
+from streampca.sources.alignment import align
 from streampca.sources.rows import Rows
 from streampca.storage import model_file, record
 from streampca.storage.fit import Fit
-from streampca.storage.outputs import ERRORS, MODEL, PAGE, REPORT, RUN, SCORES, claim
+from streampca.storage.outputs import ERRORS, MODEL, PAGE, REPORT, RUN, SCORES, Outputs, claim
 
 log = logging.getLogger("streampca")
 
@@ -37,31 +39,45 @@ def run(source: Any, out: PathLike, **keywords: Any) -> Result:
         if settings.dry_run:
             return Result("run", total, plan=plan)
         with claim(folder, RUN, inputs.locations(rows), whole=True) as outputs:
-            fit, new = _reusable(folder / MODEL, rows, options)
-            if fit is not None and not new and (content := _current(folder, fit, rows, settings)):
-                return Result.of("run", total, fit, content)
-            count = total if fit is None else record.count(new)
-            if fit is None or new:
-                lesson = (
-                    Lesson(rows, options) if fit is None else lesson_for(fit, rows, new, options)
-                )
-                fit = lesson.learn(machine, outputs.checkpoints)
-                if lesson.prior is not None and not fit.accurate:
-                    log.info("The stored summary is not accurate enough any more; fitting again.")
-                    fit = Lesson(rows, options, start=lesson.prior).learn(
-                        machine, outputs.checkpoints
-                    )
+            checker = Checker(machine, outputs)
+            earlier, new = _reusable(folder / MODEL, rows, options, checker)
+            if earlier is not None and not new:
+                content = _current(folder, earlier, rows, settings, checker)
+                if content:
+                    return Result.of("run", total, earlier, content)
+            fit = _brought_up_to_date(earlier, new, rows, options, machine, outputs)
             done = scoring.score(rows, fit.checked().model, machine, outputs, SCORES, ERRORS)
             assert done.statistics is not None
+            learned, scored = checker.confirmed(rows, fit.record, done.record)
             calibrated = limits.calibrated(
                 fit.model, done.statistics, settings.confidence or limits.CONFIDENCE
             )
-            model_file.save(replace(fit, limits=calibrated), outputs.file(MODEL))
+            model_file.save(replace(fit, limits=calibrated, record=learned), outputs.file(MODEL))
+            done = replace(done, record=scored)
             content = write_report(fit, rows, done, calibrated, settings, outputs, training=True)
             written = outputs.commit()
-    return Result.of(
-        "run", total, fit, content, rows_fitted=count, rows_scored=total, outputs=written, plan=plan
-    )
+    counts = counts_of(fit, earlier, rows) | done.counts
+    return Result.of("run", total, fit, content, outputs=written, plan=plan, **counts)
+
+
+def _brought_up_to_date(
+    earlier: Fit | None,
+    new: list[tuple[int, int]],
+    rows: Rows,
+    options: Options,
+    machine: Machine,
+    outputs: Outputs,
+) -> Fit:
+    if earlier is None:
+        return Lesson(rows, options).learn(machine, outputs.checkpoints)
+    if not new:
+        return earlier
+    lesson = lesson_for(earlier, rows, new, options)
+    fit = lesson.learn(machine, outputs.checkpoints)
+    if lesson.prior is None or fit.accurate:
+        return fit
+    log.info("The stored summary is not accurate enough any more; fitting again.")
+    return Lesson(rows, options, start=earlier).learn(machine, outputs.checkpoints)
 
 
 def _plan(rows: Rows, options: Options, machine: Machine) -> dict[str, Any]:
@@ -80,7 +96,7 @@ def _plan(rows: Rows, options: Options, machine: Machine) -> dict[str, Any]:
 
 
 def _reusable(
-    place: Location, rows: Rows, options: Options
+    place: Location, rows: Rows, options: Options, checker: Checker
 ) -> tuple[Fit | None, list[tuple[int, int]]]:
     """The saved model, if it is of some of these rows with these options, and the rows it lacks."""
     if not place.exists():
@@ -93,13 +109,14 @@ def _reusable(
         log.info("Fitting anew: %s.", reason)
         return None, []
 
-    if fit.record is None or fit.set_aside or not record.is_trackable(rows):
+    if fit.record is None or fit.set_aside or not rows.is_trackable:
         return anew("it is not known whether the saved model is of these rows")
     if differing - recuttable:
         return anew(f"the saved model has other options ({', '.join(sorted(differing))})")
     try:
-        fit.layout.features.check_same(rows.features, rows.name, "the saved model")
-        held = record.verified(fit.record, rows)
+        if align(rows.features, fit.layout.features, rows.name, "the saved model") is not None:
+            return anew("the saved model has other features, or has them in another order")
+        held = checker.verified(fit.record, rows)
     except InputError:
         return anew("the data has changed")
     fit, new = replace(fit, record=held), record.unseen(held, rows)
@@ -112,7 +129,9 @@ def _reusable(
     return fit, new
 
 
-def _current(folder: Location, fit: Fit, rows: Rows, settings: Settings) -> dict[str, Any] | None:
+def _current(
+    folder: Location, fit: Fit, rows: Rows, settings: Settings, checker: Checker
+) -> dict[str, Any] | None:
     """The report, if every output is that of this model, these rows and these settings."""
     try:
         with (folder / REPORT).open() as file:
@@ -124,6 +143,8 @@ def _current(folder: Location, fit: Fit, rows: Rows, settings: Settings) -> dict
     confidence = settings.confidence or limits.CONFIDENCE
     if made != [fit.model.id, True, confidence, settings.max_error, settings.max_flagged]:
         return None
-    arrays = {SCORES: "scores", ERRORS: "squared_error"}
-    held = [scoring.rows_held(folder / name, arrays[name], fit.model, rows) for name in arrays]
-    return content if min(held) == rows.shape[0] and (folder / PAGE).exists() else None
+    for name, array in ((SCORES, "scores"), (ERRORS, "squared_error")):
+        held = scoring.held_in(folder / name, array, fit.model, rows, checker)
+        if not scoring.is_current(folder / name, held, rows):
+            return None
+    return content if (folder / PAGE).exists() else None

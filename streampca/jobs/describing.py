@@ -10,8 +10,9 @@ import numpy as np
 from streampca.jobs.settings import split
 from streampca.location import Location
 from streampca.reporting.numbers import options_in_words
-from streampca.sources.opening import is_path, open_sources
-from streampca.sources.rows import Rows
+from streampca.sources import joining
+from streampca.sources.opening import open_sources
+from streampca.sources.paths import is_path
 from streampca.storage import model_file
 
 
@@ -22,8 +23,9 @@ def info(path: Any, **keywords: Any) -> dict[str, Any]:
     if is_path(first) and (place := Location.of(first)).exists() and model_file.is_model(place):
         return _model(place)
     sources = open_sources(path, settings.variable, "fill")
-    rows = Rows.of(sources, given.get("sample_axes", 0))
-    source, part = sources[0], rows.parts[0]
+    rows = joining.for_new_model(sources, given.get("sample_axes", (0,)))
+    part = rows.parts[0]
+    source = part.source
     chunks = source.chunks and [
         int(np.diff(source.edges(a)).max(initial=0)) if isinstance(c, np.ndarray) else c
         for a, c in enumerate(source.chunks)
@@ -39,7 +41,7 @@ def info(path: Any, **keywords: Any) -> dict[str, Any]:
         "features": rows.shape[1],
         "row_axes": str(rows.samples),
         "feature_axes": str(rows.features),
-        "coordinates": [*rows.samples.coords, *rows.features.coords],
+        "coordinates": list(rows.samples.coords | rows.features.coords),
         "decoding": str(source.packing or "none"),
         "sparse": source.density is not None,
         "not_numeric": [i if names is None else str(names[i]) for i in source.unusable],

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -15,10 +15,14 @@ from streampca.engine.machine import Machine, scheduler_at
 from streampca.errors import InputError
 from streampca.jobs.settings import Settings
 from streampca.location import Location
-from streampca.sources.base import reading
-from streampca.sources.opening import is_path, open_sources
+from streampca.sources import joining
+from streampca.sources.base import Source
+from streampca.sources.binding import bind
+from streampca.sources.failures import reading
+from streampca.sources.opening import open_sources
+from streampca.sources.paths import is_path
 from streampca.sources.rows import Rows
-from streampca.storage.fit import Fit, Layout
+from streampca.storage.fit import Fit
 
 log = logging.getLogger("streampca")
 
@@ -31,29 +35,42 @@ def for_fitting(data: Any, given: dict[str, Any], settings: Settings) -> tuple[R
         log.info("No number of components was given: keeping 95% of the variance.")
     options = replace(Options(DEFAULT_SHARE), **given)
     sources = open_sources(data, settings.variable, settings.unwritten)
-    rows = Rows.of(sources, options.sample_axes, settings.span)
-    return rows, bound(rows, options)
+    return first_rows(sources, options, settings.span)
+
+
+def first_rows(
+    sources: Sequence[Source], options: Options, span: slice = slice(None)
+) -> tuple[Rows, Options]:
+    """The rows that give a new model its features, and the options bound to those."""
+    rows = joining.for_new_model(sources, options.sample_axes, options.columns)
+    options = bound(rows, options)
+    rows.check_meant(options.columns)
+    return joining.snapshot_of(rows, span), options
 
 
 def bound(rows: Rows, options: Options) -> Options:
     weights = options.feature_weights
     if is_path(weights) and weights != "latitude":
-        with reading(f"`feature_weights={str(weights)!r}`"), Location.of(weights).open() as file:
+        what, place = f"`feature_weights={str(weights)!r}`", Location.of(weights)
+        if place.version() is None:
+            raise InputError(f"{what} is not a file. Give the path of a .npy file.")
+        with reading(what), place.open() as file:
             options = replace(options, feature_weights=np.load(file, allow_pickle=False))
-    return rows.bind(options)
+    return bind(options, rows)
 
 
-def for_model(data: Any, fit: Fit, given: dict[str, Any], settings: Settings) -> Rows:
-    """The rows, arranged as the model's training data was."""
-    sources = open_sources(data, settings.variable, settings.unwritten, fit.layout.variable)
-    axes = given.get("sample_axes", fit.layout.sample_axes_of)
-    return matching(Rows.of(sources, axes, settings.span), fit.layout, fit.options, "the model")
+def for_model(
+    data: Any, fit: Fit, given: dict[str, Any], settings: Settings, needed: np.ndarray | None
+) -> Rows:
+    """The rows, arranged as the model's training data was. They must have the `needed` features."""
+    layout = fit.layout
+    sources = open_sources(data, settings.variable, settings.unwritten, layout.variable)
 
+    def sample_axes_of(source: Source) -> Any:
+        return given["sample_axes"] if "sample_axes" in given else layout.sample_axes_of(source)
 
-def matching(rows: Rows, layout: Layout, options: Options, expecting: str) -> Rows:
-    layout.features.check_same(rows.features, rows.name, expecting)
-    rows.check_usable(options.columns)
-    return rows
+    rows = joining.for_model(sources, sample_axes_of, layout.features, needed, "the model")
+    return joining.snapshot_of(rows, settings.span)
 
 
 def locations(rows: Rows) -> list[Location | None]:

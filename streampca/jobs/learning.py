@@ -12,21 +12,24 @@ import numpy as np
 from streampca.core.counting import too_many
 from streampca.core.forms import Spectrum
 from streampca.core.options import SHAPING, Options
+from streampca.core.summary import Summary, check_extensible
 from streampca.engine import fitting
 from streampca.engine.graph import Runner
 from streampca.engine.machine import Machine
-from streampca.engine.plan import Plan, plan_fit
+from streampca.engine.plan import Plan, check_solving, plan_fit
 from streampca.errors import InputError
 from streampca.jobs import inputs
+from streampca.jobs.checking import Checker, read_all
 from streampca.jobs.result import Result
 from streampca.jobs.settings import split
 from streampca.location import Location, PathLike
-from streampca.sources.opening import expand
+from streampca.sources.paths import expand
 from streampca.sources.rows import Rows
 from streampca.storage import model_file, record
 from streampca.storage.checkpoints import Checkpoints, digest
-from streampca.storage.fit import Fit, Layout, merged
+from streampca.storage.fit import Fit, Layout, Learned, merged
 from streampca.storage.outputs import Outputs, claim
+from streampca.storage.record import Record
 
 
 @dataclass(frozen=True)
@@ -55,19 +58,19 @@ class Lesson:
         checkpoints: Callable[[str], Checkpoints] | None = None,
     ) -> Fit:
         rows, options, prior = self.rows, self.options, self.prior
-        plans, witness = self.plans(machine), record.Witness.of(rows, openings=True)
-        runner = Runner(rows, machine, witness=witness if witness and witness.watched else None)
+        plans, listed = self.plans(machine), record.listed(rows)
+        runner = Runner(rows, machine)
         # Without a record there is no telling whether a checkpoint is of the same data.
-        if checkpoints and witness:
+        if checkpoints and listed:
             earlier = [fit and fit.model.id for fit in (prior, self.start)]
-            runner.checkpoints = checkpoints(
-                digest(replace(options, memory=None), witness.record, earlier)
-            )
+            positions = [part.positions for part in rows.parts]
+            scope = digest(replace(options, memory=None), listed, positions, earlier)
+            runner.checkpoints = checkpoints(scope)
         start = None if self.start is None else options.select(self.start.model.components)
         fitted = fitting.fit(
             runner, plans, options, self.weights, prior.summary if prior else None, start
         )
-        seen = witness.finish(rows, runner.witnessed) if witness else None
+        seen = record.of(rows)
         before = prior or self.start
         if before is not None and before.record and seen:
             known = {stretch.source for stretch in before.record}
@@ -115,10 +118,17 @@ def fit(source: Any, model: PathLike, **keywords: Any) -> Result:
             return Result("fit", rows.shape[0], plan=plan)
         with claim(folder, [name], inputs.locations(rows)) as outputs:
             fitted = lesson.learn(machine, outputs.checkpoints)
+            fitted = Checker(machine, outputs).confirmed_fit(fitted, rows)
             written = _save(fitted.at_confidence(settings.confidence), outputs)
-    return Result.of(
-        "fit", rows.shape[0], fitted, rows_fitted=rows.shape[0], outputs=written, plan=plan
-    )
+    counts = counts_of(fitted, None, rows)
+    return Result.of("fit", rows.shape[0], fitted, outputs=written, plan=plan, **counts)
+
+
+def counts_of(fit: Fit, earlier: Fit | None, rows: Rows) -> dict[str, int]:
+    """For a `Result`: what became of the rows that one fit has beyond an earlier one."""
+    read = fit.summary.rows - (earlier.summary.rows if earlier else 0)
+    used = max(fit.summary.used - (earlier.summary.used if earlier else 0), 0)
+    return {"rows_fitted": used, "rows_skipped": read - used, "absent_chunks": rows.receipt.filled}
 
 
 def update(source: Any, model: PathLike, **keywords: Any) -> Result:
@@ -129,42 +139,48 @@ def update(source: Any, model: PathLike, **keywords: Any) -> Result:
     claimed = nullcontext() if settings.dry_run else claim(folder, [name], [])
     with claimed as outputs, inputs.machine_for(given, settings) as machine:
         fitted = earlier = model_file.load(folder / name)
-        rows = inputs.for_model(source, earlier, given, settings)
+        rows = inputs.for_model(source, earlier, given, settings, earlier.options.columns)
         options, total = _continued(earlier.options, given, rows), rows.shape[0]
-        checked, new = new_rows(earlier, rows)
+        checker = Checker(machine, outputs)
+        checked, new = new_rows(earlier, rows, checker)
         lesson = lesson_for(checked, rows, new, options) if new and not settings.set_aside else None
         plan = lesson.plans(machine)[0].describe() if lesson else None
+        recut = not lesson and {"n_components", "whiten"} & set(
+            options.differences(earlier.options)
+        )
+        if recut:
+            size = model_file.form_bytes(folder / name)
+            check_solving(earlier.summary, size, options, machine, f"Recutting {folder / name}")
         if outputs is None:
             return Result("update", total, plan=plan)
         if lesson:
-            fitted = lesson.learn(machine, outputs.checkpoints)
-        else:
-            if witness := new and record.Witness.of(passed_over := rows.take(new), openings=True):
-                fitted = replace(checked, set_aside=checked.set_aside + witness.finish(passed_over))
-            if {"n_components", "whiten"} & set(options.differences(earlier.options)):
-                fitted = fitted.recut(options).succeeding(earlier)
+            fitted = checker.confirmed_fit(lesson.learn(machine, outputs.checkpoints), rows)
+        elif new:
+            read_all(passed_over := rows.take(new), machine)
+            [more] = checker.confirmed(rows, record.of(passed_over))
+            fitted = replace(checked, set_aside=checked.set_aside + (more or ()))
+        if recut:
+            fitted = fitted.recut(options).succeeding(earlier)
         written = () if fitted is earlier else _save(fitted, outputs)
-    count = record.count(new) if lesson else 0
-    return Result.of("update", total, fitted, rows_fitted=count, outputs=written, plan=plan)
+    counts = counts_of(fitted, earlier, rows)
+    return Result.of("update", total, fitted, outputs=written, plan=plan, **counts)
 
 
-def new_rows(fit: Fit, rows: Rows) -> tuple[Fit, list[tuple[int, int]]]:
+def new_rows(fit: Fit, rows: Rows, checker: Checker) -> tuple[Fit, list[tuple[int, int]]]:
     """Check the model's history against the sources, and find the rows that it lacks."""
-    if fit.record is None or not record.is_trackable(rows):
+    if fit.record is None or not rows.is_trackable:
         culprit = (
             "The model was fitted to data in memory"
             if fit.record is None
-            else f"{rows.name} is not a file"
+            else f"{rows.name} is not a file, or its server does not say when it changes"
         )
         raise InputError(
             f"{culprit}, so there is no telling which rows are new. "
             "Use IncrementalPCA.partial_fit, or fit the model from files."
         )
+    held = checker.verified(fit.record, rows)
     # Rows that were set aside and have been repaired since are new again.
-    held, aside = (
-        record.verified(fit.record, rows),
-        record.verified(fit.set_aside, rows, forget=True),
-    )
+    aside = checker.verified(fit.set_aside, rows, forget=True)
     return replace(fit, record=held, set_aside=aside), record.unseen(held + aside, rows)
 
 
@@ -187,25 +203,44 @@ def merge(models: Sequence[PathLike], model: PathLike, **keywords: Any) -> Resul
         raise InputError("No models were given to merge.")
     folder, name = inputs.file_in_folder(model)
     with claim(folder, [name], []) as outputs:
-        fits = [model_file.load(place) for place in places]
+        first = model_file.load(places[0], to_apply=True)
         if len({place.identity for place in places}) < len(places):
             raise InputError("A model is given twice, so its rows would count twice.")
-        parts = [(fit.options, fit.layout, fit.summary, fit.record) for fit in fits]
-        summary, seen = merged(parts, [place.name for place in places])
-        fitted = Fit.solve(replace(fits[0].options, **given), fits[0].layout, summary, seen)
+        options = replace(first.options, **given)
+        (_, layout, summary, seen), set_aside = _merged_files(places, first.summary, options)
+        fitted = Fit.solve(options, layout, summary, seen)
         if (folder / name).exists():
             replaced = model_file.load(folder / name, to_apply=True).model
             if len(replaced.mean) == len(fitted.model.mean):
                 fitted = replace(fitted, model=fitted.model.aligned_with(replaced))
         aside = tuple(
             stretch
-            for fit in fits
-            for stretch in fit.set_aside
+            for stretch in set_aside
             if not any(record.overlap(stretch, held) for held in seen or ())
         )
         fitted = replace(fitted.at_confidence(settings.confidence), set_aside=aside)
         written = _save(fitted, outputs)
     return Result.of("merge", summary.rows, fitted, outputs=written)
+
+
+def _merged_files(
+    places: Sequence[Location], like: Summary, options: Options
+) -> tuple[Learned, Record]:
+    """One at a time, so that memory does not grow with their number. Also the rows set aside."""
+    sizes = [model_file.form_bytes(place) for place in places]
+    # Factors of few rows stack up, but to no more than a square matrix.
+    largest = max(*sizes, min(sum(sizes), 8 * len(like.seen) ** 2))
+    check_solving(like, largest, options, Machine.current(options.memory), "Merging these models")
+    so_far: Learned | None = None
+    aside: Record = ()
+    for place in places:
+        fit = model_file.load(place)
+        more: Learned = (fit.options, fit.layout, fit.summary, fit.record)
+        so_far = more if so_far is None else merged(so_far, more, (places[0].name, place.name))
+        aside += fit.set_aside
+    assert so_far is not None
+    check_extensible(so_far[2])
+    return so_far, aside
 
 
 def _save(fit: Fit, outputs: Outputs) -> tuple[str, ...]:

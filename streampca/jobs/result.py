@@ -14,8 +14,10 @@ class Result:
 
     job: str
     rows: int  # Rows in the input.
-    rows_fitted: int = 0  # Rows newly read into the model.
+    rows_fitted: int = 0  # Rows newly added to the model.
     rows_scored: int = 0  # Rows newly projected, reconstructed or reported.
+    rows_skipped: int = 0  # Rows that were read, and left out as missing or for their gaps.
+    absent_chunks: int = 0  # Chunks that are not stored, and were read as the fill value.
     features: int | None = None
     components: int | None = None
     variance_kept: float | None = None  # The share of the training data's variance.

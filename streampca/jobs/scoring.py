@@ -18,29 +18,48 @@ from streampca.engine.division import Pass, divide_for_output
 from streampca.engine.graph import Runner
 from streampca.engine.machine import Machine
 from streampca.errors import InputError
+from streampca.jobs.checking import Checker
 from streampca.location import Location
-from streampca.sources.axes import Axes
+from streampca.sources import joining
+from streampca.sources.axes import Axes, Coordinate
 from streampca.sources.notes import notes_at
-from streampca.sources.opening import open_source
+from streampca.sources.opening import open_sources
 from streampca.sources.rows import Rows
 from streampca.storage import record, results
+from streampca.storage.archive import Kind
 from streampca.storage.checkpoints import digest
 from streampca.storage.outputs import Outputs
+from streampca.storage.record import Record, Stretch
 
 ERROR_ARRAYS = ("squared_error", "t2")
+# Outputs store a digest of these fields of their labels.
+_LABELS = (
+    Kind.of("Axes", Axes, "shape dims coords named"),
+    Kind.of("Coordinate", Coordinate, "dims values attrs"),
+)
+_ROWS_COMPARED = 16
+# How far scores may differ, as a share of the largest, if they come from blocks of other sizes.
+_SCORE_ROUNDING = 1e-4
 
 
 @dataclass(frozen=True)
 class _Work:
+    """Scores a block and writes it. It returns the statistics, and how many rows got no score."""
+
     scorer: Scorer
     targets: dict[str, results.Target]
     gather: Gatherer
+    first: int  # The row of the output at which the pass begins.
+    held: int  # The rows before this one were in the output already.
 
-    def __call__(self, block: Block, start: int) -> Statistics | None:
+    def __call__(self, block: Block, start: int) -> tuple[Statistics | None, int]:
         parts = in_pieces(self._piece, self.scorer.model.components.shape, block, start)
         for name, target in self.targets.items():
-            target.write(start, joined([values[name] for values, _ in parts], 0))
-        return reduce(_merge, (statistics for _, statistics in parts))
+            whole = joined([values[name] for values, _ in parts], 0)
+            target.write(self.first + start, whole)
+        new = whole.reshape(len(whole), -1)[max(self.held - self.first - start, 0) :, 0]
+        statistics = reduce(_merge_statistics, (statistics for _, statistics in parts))
+        return statistics, int(np.isnan(new).sum())
 
     def _piece(self, block: Block, start: int) -> tuple[dict[str, np.ndarray], Statistics | None]:
         scorer = self.scorer
@@ -53,8 +72,12 @@ class _Work:
         return values, self.gather(block, scored, values["t2"], start)
 
 
-def _merge(a: Statistics | None, b: Statistics | None) -> Statistics | None:
+def _merge_statistics(a: Statistics | None, b: Statistics | None) -> Statistics | None:
     return a and b and a.merge(b)
+
+
+def _merge(a: tuple[Statistics | None, int], b: tuple[Statistics | None, int]) -> Any:
+    return _merge_statistics(a[0], b[0]), a[1] + b[1]
 
 
 def plan_scoring(
@@ -70,23 +93,46 @@ def _kind(model: Model, rows: Rows) -> str:
     return digest(model.id, model.missing, layout)
 
 
-def rows_held(location: Location, array: str, model: Model, rows: Rows) -> int:
-    """How many of the first rows a finished output already holds for this model."""
+def _labels(rows: Rows) -> str:
+    return digest(rows.samples, kinds=_LABELS)
+
+
+def held_in(location: Location, array: str, model: Model, rows: Rows, checker: Checker) -> Record:
+    """The first of `rows`, as far as a finished output holds them for this model."""
     state = notes_at(location) or {}
     if (
         state.get("kind") != _kind(model, rows)
         or array not in state["members"]
         or not results.is_whole(location)
     ):
-        return 0
-    held = tuple(record.Stretch(**stretch) for stretch in state["record"] or ())
-    if not held or not record.is_trackable(rows) or not record.is_prefix(held, rows):
-        return 0
-    if len(record.verified(held, rows, forget=True)) < len(held):
-        return 0
-    # Appending rewrites the coordinates, so changed ones need only the last row redone.
-    relabelled = record.size(held) == rows.shape[0] and state["labels"] != digest(rows.samples)
-    return record.size(held) - relabelled
+        return ()
+    held = tuple(Stretch(**each | {"opening": ()}) for each in state["record"] or ())
+    if not held or not rows.is_trackable or not record.is_prefix(held, rows):
+        return ()
+    checked = checker.verified(held, rows, forget=True)
+    return checked if len(checked) == len(held) else ()
+
+
+def agrees_with(location: Location, model: Model, rows: Rows) -> bool:
+    """For rows without a record: whether an output has as many scores, and the same first ones."""
+    if (notes_at(location) or {}).get("kind") != _kind(model, rows):
+        return False
+    stored = open_scores(location.url, model, slice(None))
+    count = min(rows.shape[0], _ROWS_COMPARED)
+    if stored.shape[0] != rows.shape[0]:
+        return False
+    with rows.placing_errors():
+        expected = Scorer(model).project(rows.read(0, 0, count))
+    slack = _SCORE_ROUNDING * np.abs(np.nan_to_num(expected)).max()
+    return np.allclose(stored.read(0, 0, count), expected, rtol=0, atol=slack, equal_nan=True)
+
+
+def is_current(location: Location, held: Record, rows: Rows) -> bool:
+    """Whether an output that holds these rows lacks neither a row nor a label."""
+    if record.size(held) < rows.shape[0]:
+        return False
+    labels = (notes_at(location) or {})["labels"]
+    return labels == _labels(rows)
 
 
 @dataclass(frozen=True)
@@ -95,11 +141,18 @@ class Scoring:
 
     groups: list[results.Group]
     notes: dict[str, Any]
+    record: Record | None
     statistics: Statistics | None
+    counts: dict[str, int]  # For a `Result`.
+
+    def confirmed(self, checker: Checker, rows: Rows) -> Scoring:
+        [held] = checker.confirmed(rows, self.record)
+        return replace(self, record=held)
 
     def finish(self) -> None:
+        stretches = self.record and [asdict(stretch) for stretch in self.record]
         for group in self.groups:
-            group.finish(self.notes)
+            group.finish(self.notes | {"record": stretches})
 
     def flagged(self, limits: Limits) -> tuple[int, int, int]:
         """Rows past the error limit, past the T² limit, and past either.
@@ -117,57 +170,66 @@ def score(
     outputs: Outputs,
     scores: str | None,
     errors: str | None,
-    held: int = 0,
+    held: Record = (),
 ) -> Scoring:
-    """Write the groups named. The first `held` rows are in the finished scores already."""
-    k, samples = len(model.variances), rows.samples
+    """Write the groups named. The rows `held` are in the finished scores already."""
+    k, total, samples, kind = len(model.variances), rows.shape[0], rows.samples, _kind(model, rows)
     chunks = results.chunks_of(outputs.folder / scores, "scores")[:-1] if scores and held else None
     division, chunk = plan_scoring(rows, machine, k, int(np.prod(chunks)) if chunks else None)
-    if extend := chunk == chunks:
-        cuts = division.cuts[np.searchsorted(division.cuts, held, "right") - 1 :]
-        division = replace(division, cuts=cuts, tasks=min(division.tasks, len(cuts) - 1))
+    held = held if chunk == chunks else ()
+    kept, first, todo = record.size(held), 0, rows
+    if held:
+        # The last chunk is written again as a whole, also if only the labels are new.
+        cuts = division.cuts[np.searchsorted(division.cuts, min(kept, total - 1), "right") - 1 :]
+        first = int(cuts[0])
+        division = replace(division, cuts=cuts - first, tasks=min(division.tasks, len(cuts) - 1))
+        todo = rows.take([(first, kept), (kept, total)])
 
-    witness = record.Witness.of(rows)
-    kind = _kind(model, rows)
-    scope = digest(kind, witness.record, chunk, extend and held) if witness else None
+    listed, positions = record.listed(rows), [part.positions for part in rows.parts]
+    scope = digest(kind, listed, positions, chunk, kept) if listed else None
     groups = [
-        results.Group(
-            outputs.group(name), model.id, scope, outputs.folder / name if extend else None
-        )
+        results.Group(outputs.group(name), model.id, scope, outputs.folder / name if held else None)
         for name in (scores, errors)
         if name
     ]
+    # Scores and errors are on the samples' map, but in other units.
+    projection = samples.attrs.get("grid_mapping")
+    attrs = {"grid_mapping": projection} if projection in samples.coords else {}
     scorer, components = Scorer(model), Axes((k,), ("component",), {}, True)
     targets = {}
     if scores:
+        dtype = score_dtype(rows.dtype)
         targets["scores"] = groups[0].array(
-            "scores", samples, chunk, components, score_dtype(rows.dtype)
+            "scores", samples, chunk, components, dtype, attrs=attrs
         )
     for name in ERROR_ARRAYS if errors else ():
-        targets[name] = groups[-1].array(name, samples, chunk, None, np.float64)
-    gather = Gatherer(scorer, rows.shape[0], rows.features.picture(PROFILE_POINTS).ravel())
-    work = _Work(scorer, targets, gather)
-    checkpoints = outputs.checkpoints(scope) if scope else None
-    runner = Runner(
-        rows,
-        machine,
-        checkpoints,
-        witness=witness if witness and witness.watched and not extend else None,
-    )
-    with rows.placing_errors():
+        targets[name] = groups[-1].array(name, samples, chunk, None, np.float64, attrs=attrs)
+    gather = Gatherer(scorer, total, rows.features.picture(PROFILE_POINTS).ravel())
+    work = _Work(scorer, targets, gather, first, kept)
+    runner = Runner(todo, machine, outputs.checkpoints(scope) if scope else None)
+    with todo.placing_errors():
         key = " ".join(group.attempt for group in groups)
-        statistics = runner.fold(division, work, _merge, label="score", key=key)
+        statistics, skipped = runner.fold(division, work, _merge, label="score", key=key)
     if errors and not statistics.scored:
         raise InputError(
             f"Every row of {rows.name} is missing or has gaps, so there is nothing to report."
         )
-    seen = witness and [asdict(stretch) for stretch in witness.finish(rows, runner.witnessed)]
-    return Scoring(groups, {"kind": kind, "labels": digest(samples), "record": seen}, statistics)
+    new = record.of(rows.take([(kept, total)]))
+    counts = {"rows_scored": total - kept - skipped, "rows_skipped": skipped}
+    return Scoring(
+        groups,
+        notes={"kind": kind, "labels": _labels(rows)},
+        record=None if new is None else record.extended(held, new, rows),
+        statistics=statistics,
+        counts=counts | {"absent_chunks": rows.receipt.filled},
+    )
 
 
 def open_scores(path: Any, model: Model, span: slice) -> Rows:
     """Scores as rows, if they can be this model's."""
-    source = open_source(path)
+    source, *others = open_sources(path)
+    if others:
+        raise InputError(f"{source.name} is one of {len(others) + 1:,} files. Give one of scores.")
     group = getattr(source, "group", None)
     if group is not None and (theirs := group.attrs.get("model_id", model.id)) != model.id:
         raise InputError(
@@ -179,4 +241,5 @@ def open_scores(path: Any, model: Model, span: slice) -> Rows:
             f"{source.name} has {source.shape[-1]:,} values a row, but the model has "
             f"{len(model.variances):,} components. Give scores that this model made."
         )
-    return Rows.of([source], tuple(range(len(source.shape) - 1)), span)
+    rows = joining.for_new_model([source], tuple(range(len(source.shape) - 1)))
+    return joining.snapshot_of(rows, span)

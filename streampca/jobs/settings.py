@@ -80,7 +80,7 @@ TAKES = {
     "run": (*_OPTIONS, *_READING, *_RUNNING, *_GATES),
     "fit": (*_OPTIONS, *_READING, *_RUNNING, "confidence"),
     "update": (*_OPTIONS, *_READING, *_RUNNING, "set_aside"),
-    "merge": ("n_components", "whiten", "confidence"),
+    "merge": ("n_components", "whiten", "memory", "confidence"),
     "project": _SCORING,
     "reconstruct": ("memory", "rows", *_RUNNING),
     "report": (*_SCORING, *_GATES, "new_only"),

@@ -20,9 +20,12 @@ from streampca.engine.machine import Machine
 from streampca.engine.plan import plan_stream
 from streampca.errors import InputError
 from streampca.jobs import inputs
+from streampca.jobs.checking import Checker
 from streampca.jobs.learning import Lesson
+from streampca.sources import joining
+from streampca.sources.binding import options_for
 from streampca.sources.opening import as_chunks, open_sources
-from streampca.sources.rows import Rows, options_for
+from streampca.sources.rows import Rows
 from streampca.sources.weights import flat_weights, weights_of
 from streampca.storage.fit import Fit, Layout, merged
 from streampca.storage.record import Record
@@ -49,9 +52,10 @@ class State:
             state = cls.streamed(chunks, weights, options)
             _ = state.fit  # So that a fit fails now if it is going to.
             return state
-        rows = Rows.of(open_sources(data), options.sample_axes)
-        lesson = Lesson(rows, inputs.bound(rows, options), weights=weights_of(weights, rows))
-        return cls.of(lesson.learn(Machine.current(options.memory)).checked())
+        rows, options = inputs.first_rows(open_sources(data), options)
+        machine = Machine.current(options.memory)
+        fit = Lesson(rows, options, weights=weights_of(weights, rows)).learn(machine)
+        return cls.of(Checker(machine).confirmed_fit(fit, rows).checked())
 
     @classmethod
     def streamed(cls, data: Any, weights: Any, options: Options) -> State:
@@ -59,8 +63,7 @@ class State:
         first = data
         if (chunks := as_chunks(data)) is not None:
             data = chain([first := next(chunks)], chunks)
-        rows = Rows.of(open_sources(first), options.sample_axes)
-        options = inputs.bound(rows, options)
+        rows, options = inputs.first_rows(open_sources(first), options)
         empty = Summary.empty(len(options.select(np.empty(rows.shape[1]))))
         state = cls(options, Layout.of(rows), Stream(options, empty))
         state.add(data, weights)
@@ -95,10 +98,15 @@ class State:
             and self.layout.sample_axes == (0,)
         )
 
-    def rows_of(self, data: Any) -> Rows:
-        sources = open_sources(data, usual=self.layout.variable)
-        rows = Rows.of(sources, self.layout.sample_axes_of)
-        return inputs.matching(rows, self.layout, self.options, "IncrementalPCA")
+    def rows_of(self, data: Any, needed: np.ndarray | None) -> Rows:
+        """Aligned with the model's features, of which those `needed` must be there."""
+        layout = self.layout
+        sources = open_sources(data, usual=layout.variable)
+        return joining.snapshot_of(
+            joining.for_model(
+                sources, layout.sample_axes_of, layout.features, needed, "IncrementalPCA"
+            )
+        )
 
     def add(self, data: Any, weights: Any) -> None:
         """Take in a batch, or leave everything as it was."""
@@ -109,7 +117,7 @@ class State:
         elif (chunks := as_chunks(data)) is not None:
             self.stream = self._with_chunks(chunks, weights)
         else:
-            rows, stream = self.rows_of(data), self.stream.copy()
+            rows, stream = self.rows_of(data, self.options.columns), self.stream.copy()
             self._feed_rows(stream, rows, weights_of(weights, rows))
             self.stream = stream
         self.record = self._fit = self._scorer = None
@@ -117,7 +125,8 @@ class State:
     def _with_chunks(self, chunks: Iterator[Any], weights: Any) -> Stream:
         stream = self.stream.copy()
         for chunk in chunks:
-            rows, done = self.rows_of(chunk), stream.rows - self.stream.rows
+            rows = self.rows_of(chunk, self.options.columns)
+            done = stream.rows - self.stream.rows
             part = np.ravel(weights)[done : done + rows.shape[0]] if np.ndim(weights) else weights
             self._feed_rows(stream, rows, flat_weights(part, rows.shape[:1]))
         flat_weights(weights, (stream.rows - self.stream.rows,))  # None may be left over.
@@ -156,8 +165,8 @@ class State:
         return State.of(Fit.solve(options, self.layout, self.summary, self.record).checked())
 
     def merged(self, other: State) -> State:
-        parts = [(each.options, each.layout, each.summary, each.record) for each in (self, other)]
-        summary, record = merged(parts, ["this estimator", "The other estimator"])
+        ours, theirs = ((s.options, s.layout, s.summary, s.record) for s in (self, other))
+        _, _, summary, record = merged(ours, theirs, ("this estimator", "The other estimator"))
         return State(self.options, self.layout, Stream(self.options, summary), record)
 
 

@@ -16,9 +16,10 @@ from streampca.engine.mapping import map_dask, map_rows, mean_of_rows
 from streampca.errors import InputError, require
 from streampca.jobs.scoring import open_scores
 from streampca.jobs.state import State
+from streampca.sources.formats.arrays import from_array
+from streampca.sources.formats.frames import pandas_values
 from streampca.sources.opening import as_chunks
 from streampca.sources.rows import Rows
-from streampca.sources.tables import frame_values
 
 Method = Callable[[Scorer, Block, int], np.ndarray]
 
@@ -34,11 +35,9 @@ def apply(state: State, data: Any, method: Method) -> Any:
         return _joined(apply(state, chunk, method) for chunk in chunks)
     function, width = partial(method, state.scorer), state.layout.features.size
     if _is_uncounted(data):  # Counting its rows would compute it.
-        is_frame = hasattr(data, "columns")
-        state.rows_of(data._meta if is_frame else np.empty((0, data.shape[1])))  # Checks features.
-        data = frame_values(data)[0] if is_frame else data
+        data = _in_order(state, data)
         return map_dask(data, function, function(np.empty((0, width), data.dtype), 0))
-    rows = state.rows_of(data)
+    rows = state.rows_of(data, state.fit.model.used)
     result = _map(state, rows, function)
     if not _is_xarray(data):
         return result
@@ -52,7 +51,8 @@ def mean(state: State, data: Any, method: Method) -> float:
     if state.is_block(data) or as_chunks(data) is not None or _is_uncounted(data):
         return float(np.nanmean(apply(state, data, method)))
     function, machine = partial(method, state.scorer), Machine.current(state.options.memory)
-    return mean_of_rows(state.rows_of(data), function, machine, state.fit.model.components.shape)
+    model = state.fit.model
+    return mean_of_rows(state.rows_of(data, model.used), function, machine, model.components.shape)
 
 
 def reconstruct(state: State, scores: Any) -> Any:
@@ -78,6 +78,7 @@ def reconstruct(state: State, scores: Any) -> Any:
     if not _is_xarray(scores):
         return result.transpose(order)
     labelled = _labelled(result, scores, scores.dims[:-1], features.dims, features.coords)
+    labelled.attrs = dict(features.attrs)
     return labelled.transpose(*(labelled.dims[axis] for axis in order))
 
 
@@ -85,6 +86,18 @@ def components_on_grid(state: State) -> Any:
     model, features = state.fit.model, state.layout.features
     values = np.where(model.mask, model.components, np.nan).reshape(-1, *features.shape)
     return _labelled(values, None, ["component"], features.dims, features.coords)
+
+
+def _in_order(state: State, uncounted: Any) -> Any:
+    """A Dask frame or array as an array of the model's features, aligned by a copy without rows."""
+    labels = {}
+    if hasattr(uncounted, "columns"):
+        variable = state.layout.variable if state.layout.variable in uncounted.columns else None
+        uncounted, table = pandas_values(uncounted, variable)
+        labels = {"coords": table.labels(), **table.facts()}
+    empty = from_array(np.empty((0, uncounted.shape[1])), **labels)
+    positions = state.rows_of(empty, state.fit.model.used).parts[0].positions
+    return uncounted if positions is None else uncounted[:, positions]
 
 
 def _map(state: State, rows: Rows, function: Any) -> Any:

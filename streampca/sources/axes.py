@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from streampca.core.options import listed
 from streampca.errors import InputError, require
 
 # These describe storage, or point at variables that are not carried over.
 _DROPPED_ATTRS = ("_FillValue", "_ARRAY_DIMENSIONS", "bounds", "coordinates", "dtype")
+# These say what a coordinate's numbers mean.
+_MEANING_ATTRS = ("units", "calendar", "scale_factor", "add_offset")
+# By CF's conventions, and by the names that files without them use.
+_HORIZONTAL = {
+    "latitude": (("lat", "latitude", "nav_lat"), "degrees?_?(north|n)"),
+    "longitude": (("lon", "longitude", "nav_lon"), "degrees?_?(east|e)"),
+}
 
 
 @dataclass(frozen=True)
@@ -29,19 +36,13 @@ class Coordinate:
         cls, dims: Sequence[str], values: Any, attrs: Mapping[str, Any] | None = None
     ) -> Coordinate:
         values = np.asarray(values)
+        if values.dtype.kind == "M":
+            values = np.reshape([_time_text(time) for time in values.flat], values.shape)
         if values.dtype.kind not in "biufU":
             text = [v.decode() if isinstance(v, bytes) else str(v) for v in values.ravel().tolist()]
             values = np.array(text, dtype=str).reshape(values.shape)
-        plain = {
-            str(key): value.item() if isinstance(value, np.generic) else value
-            for key, value in (attrs or {}).items()
-            if key not in _DROPPED_ATTRS
-            and (
-                isinstance(value, str)
-                or (isinstance(value, int | float | np.number) and np.isfinite(value))
-            )
-        }
-        return cls(tuple(dims), values.astype(values.dtype.newbyteorder("="), copy=False), plain)
+        native = values.astype(values.dtype.newbyteorder("="), copy=False)
+        return cls(tuple(dims), native, plain_attrs(attrs or {}))
 
     @classmethod
     def from_xarray(cls, variable: Any) -> Coordinate:
@@ -54,10 +55,38 @@ class Coordinate:
     def is_time(self) -> bool:
         return " since " in str(self.attrs.get("units", ""))
 
+    @property
+    def meaning(self) -> list[Any]:
+        """Equal for two coordinates if equal numbers in them are equal labels."""
+        return [self.attrs.get(key) for key in _MEANING_ATTRS]
+
+    @property
+    def unpacked(self) -> np.ndarray:
+        if "scale_factor" not in self.attrs and "add_offset" not in self.attrs:
+            return self.values
+        return self.values * self.attrs.get("scale_factor", 1.0) + self.attrs.get("add_offset", 0.0)
+
     def to_xarray(self) -> Any:
+        """With dates as dates, unless they are in units without a fixed length, such as months."""
         xarray = require("xarray", "xarray")
         raw = xarray.Dataset({"labels": (self.dims, self.values, self.attrs)})
-        return xarray.decode_cf(raw, decode_timedelta=False)["labels"].variable
+        try:
+            return xarray.decode_cf(raw, decode_timedelta=False)["labels"].variable
+        except ValueError:
+            return raw["labels"].variable
+
+    def texts(self) -> list[str]:
+        """Each label as a person would write it, in C order."""
+        if not self.is_time:
+            values = self.unpacked.ravel().tolist()
+            return [f"{value:.5g}" if isinstance(value, float) else str(value) for value in values]
+        try:
+            times = self.to_xarray().values.ravel()
+        except InputError:  # Labels are not worth installing xarray for.
+            times = self.values.ravel()
+        if times.dtype.kind in "iuf":
+            return [f"{value} {self.attrs['units']}" for value in times]
+        return [_time_text(time) for time in times]
 
 
 @dataclass(frozen=True)
@@ -68,15 +97,57 @@ class Axes:
     dims: tuple[str, ...]
     coords: dict[str, Coordinate]
     named: bool  # Whether `dims` came with the data.
+    variable: str | None = None  # What the values are of, where the data has a name for that.
+    attrs: dict[str, Any] = field(default_factory=dict)  # The values' own, such as `units`.
+
+    @classmethod
+    def plain(cls, dim: str, size: int) -> Axes:
+        return cls((size,), (dim,), {}, False)
+
+    @classmethod
+    def of_xarray(cls, data: Any) -> Axes:
+        coords = {
+            str(name): Coordinate.from_xarray(labels.variable.to_base_variable())
+            for name, labels in data.coords.items()
+        }
+        return cls(tuple(data.shape), tuple(map(str, data.dims)), coords, True)
+
+    @classmethod
+    def of_index(cls, dim: str, index: Any) -> Axes:
+        """One axis with a pandas index, or any list, as its labels."""
+        return cls((len(index),), (dim,), {dim: Coordinate.of([dim], index)}, False)
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
+    def index(self, axis: int) -> Coordinate | None:
+        """The labels that have the name of their axis."""
+        labels = self.coords.get(self.dims[axis])
+        return labels if labels is not None and labels.dims == (self.dims[axis],) else None
+
+    def spread(self, values: np.ndarray, dims: Sequence[str]) -> np.ndarray:
+        """Values along some of these axes, repeated along the others and flattened."""
+        values = values.transpose([dims.index(dim) for dim in self.dims if dim in dims])
+        values = np.expand_dims(values, [i for i, dim in enumerate(self.dims) if dim not in dims])
+        return np.broadcast_to(values, self.shape).ravel()
+
+    def horizontal(self, direction: str) -> str | None:
+        """The coordinate that is the "latitude" or the "longitude". Attributes outrank names."""
+        names, units = _HORIZONTAL[direction]
+        varying = {name: labels for name, labels in self.coords.items() if labels.dims}
+        for name, labels in varying.items():
+            has_units = re.fullmatch(units, str(labels.attrs.get("units")), re.IGNORECASE)
+            if has_units or labels.attrs.get("standard_name") == direction:
+                return name
+        # An axis called "lat" may only count the rows of a grid whose latitude is 2-D.
+        by_name = [name for name in varying if name.lower() in names]
+        return max(by_name, key=lambda name: len(varying[name].dims), default=None)
+
     @property
     def names(self) -> np.ndarray | None:
         """One name a position, as tables and AnnData have."""
-        labels = self.coords.get(self.dims[0]) if len(self.dims) == 1 else None
+        labels = self.index(0) if len(self.dims) == 1 else None
         return labels.values if labels is not None and labels.values.dtype.kind == "U" else None
 
     def labels(self, flat: Sequence[int] | np.ndarray) -> list[str]:
@@ -85,7 +156,7 @@ class Axes:
         for dim, place in zip(self.dims, places, strict=True):
             labels = self.coords.get(dim)
             if labels is not None and labels.dims == (dim,):
-                text = _texts(Coordinate(labels.dims, labels.values[place], labels.attrs))
+                text = replace(labels, values=labels.values[place]).texts()
             elif len(self.dims) > 1:
                 text = [str(index) for index in place]
             else:
@@ -114,101 +185,76 @@ class Axes:
             grid = grid[::2] if len(grid) >= grid.shape[-1] else grid[:, ::2]
         return grid
 
-    def check_same(self, other: Axes, name: str, expecting: str) -> None:
-        """Refuse features that are not these. Labels count where both sides have them."""
-        mine, theirs = self.names, other.names
-        if mine is not None and theirs is not None and not np.array_equal(mine, theirs):
-            lacking, extra = np.setdiff1d(mine, theirs), np.setdiff1d(theirs, mine)
-            problems = [
-                f"{verb} {listed(list(names))}"
-                for verb, names in (("lacks", lacking), ("adds", extra))
-                if len(names)
-            ] or [f"has {listed(list(theirs))} in place of {listed(list(mine))}"]
-            raise InputError(
-                f"The feature names of {name} are not those that {expecting} is expecting: it "
-                f"{' and '.join(problems)}. Give the same columns in the same order."
-            )
-        if other.size != self.size:
-            raise InputError(
-                f"{name} has {other.size} features, but {expecting} is expecting {self.size} "
-                "features as input. Check that it is the same kind of data."
-            )
-        if len(other.shape) == 1 and len(self.shape) > 1:
-            return  # A flattened grid.
-        reordered = self.dims != other.dims and set(self.dims) == set(other.dims)
-        if len(self.shape) > 1 and (
-            self.shape != other.shape or (reordered and self.named and other.named)
-        ):
-            raise InputError(
-                f"{name} has features on the grid {other}, but {expecting} is expecting {self}. "
-                "Transpose the data to match."
-            )
-        for dim in set(self.dims) & self.coords.keys() & other.coords.keys():
-            a, b = self.coords[dim].values, other.coords[dim].values
-            if "U" not in (a.dtype.kind, b.dtype.kind) and not np.allclose(a, b, 1e-6, 0, True):
-                raise InputError(
-                    f"The {dim} of {name} runs {b[0]} to {b[-1]} and differs from the one that "
-                    f"{expecting} is expecting, {a[0]} to {a[-1]}. "
-                    "Give it the same labels, in the same order."
-                )
-
     def __str__(self) -> str:
         return (
             "(" + ", ".join(f"{d}: {n:,}" for d, n in zip(self.dims, self.shape, strict=True)) + ")"
         )
 
 
-def _texts(labels: Coordinate) -> list[str]:
-    if labels.is_time:
-        try:
-            times = labels.to_xarray().values
-        except (InputError, ValueError):  # Without xarray, or in a calendar that it lacks.
-            return [f"{value} {labels.attrs['units']}" for value in labels.values]
-        return [str(time)[:19].replace("T", " ").removesuffix(" 00:00:00") for time in times]
-    return [f"{v:.5g}" if isinstance(v, float) else str(v) for v in labels.values.tolist()]
+def _time_text(time: Any) -> str:
+    return re.sub(r"( 00:00:00)?(\.0+)?$", "", str(time).replace("T", " "))
+
+
+def plain_attrs(attrs: Mapping[str, Any]) -> dict[str, Any]:
+    """The attributes that JSON can hold: text, finite numbers, and tuples of those numbers."""
+    plain = {}
+    for key, value in attrs.items():
+        value = value.decode(errors="replace") if isinstance(value, bytes) else value
+        value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+        items = value if isinstance(value, list | tuple) else [value]
+        finite = all(isinstance(item, int | float) and math.isfinite(item) for item in items)
+        if key not in _DROPPED_ATTRS and (finite or isinstance(value, str)):
+            plain[str(key)] = tuple(value) if isinstance(value, list) else value
+    return plain
 
 
 def concatenated(pieces: Sequence[Axes]) -> Axes:
     """Sample axes joined along the first, keeping the labels that every piece has."""
-    first, total = pieces[0], sum(piece.size for piece in pieces)
-    if any(piece.shape[1:] != first.shape[1:] for piece in pieces):
-        return Axes((total,), ("row",), {}, False)
-    coords = {}
+    first, coords = pieces[0], {}
     for name, labels in first.coords.items():
-        parts = [piece.coords.get(name) for piece in pieces]
-        same = [part for part in parts if part is not None and part.dims == labels.dims]
-        if len(same) < len(parts):
+        parts = [piece.coords[name] for piece in pieces if name in piece.coords]
+        if len(parts) < len(pieces) or any(part.dims != labels.dims for part in parts):
             continue
-        if first.dims[0] not in labels.dims:
-            if all(np.array_equal(part.values, labels.values) for part in same):
-                coords[name] = labels
-        elif all(part.attrs == labels.attrs for part in same):
-            values = np.concatenate(
-                [part.values for part in same], labels.dims.index(first.dims[0])
-            )
-            coords[name] = Coordinate(labels.dims, values, labels.attrs)
-        else:  # Each file counts time from its own start.
-            decoded = [part.to_xarray() for part in same]
-            joined = type(decoded[0]).concat(decoded, first.dims[0])
-            joined.encoding = {k: v for k, v in labels.attrs.items() if k == "calendar"}
-            coords[name] = Coordinate.from_xarray(joined)
+        if first.dims[0] in labels.dims:
+            coords[name] = _joined(parts, first.dims[0])
+        elif all(_is_copy(part, labels) for part in parts):
+            coords[name] = labels
     length = sum(piece.shape[0] for piece in pieces)
-    return Axes((length, *first.shape[1:]), first.dims, coords, first.named)
+    return replace(first, shape=(length, *first.shape[1:]), coords=coords)
+
+
+def _is_copy(a: Coordinate, b: Coordinate) -> bool:
+    # A map projection is all in its attributes.
+    same_meaning = a.meaning == b.meaning if a.dims else a.attrs == b.attrs
+    return same_meaning and np.array_equal(a.values, b.values)
+
+
+def _joined(parts: Sequence[Coordinate], dim: str) -> Coordinate:
+    first = parts[0]
+    axis = first.dims.index(dim)
+    if all(part.meaning == first.meaning for part in parts):
+        return replace(first, values=np.concatenate([part.values for part in parts], axis))
+    # Files often count time from their own start, or pack their labels each in its own way.
+    decoded = [part.to_xarray() for part in parts]
+    if len({(each.dtype.kind, each.attrs.get("units")) for each in decoded}) == 1:
+        joined = type(decoded[0]).concat(decoded, dim)
+        joined.encoding = {key: value for key, value in first.attrs.items() if key == "calendar"}
+        return Coordinate.from_xarray(joined)
+    texts = [np.reshape(part.texts(), part.values.shape) for part in parts]
+    return Coordinate(first.dims, np.concatenate(texts, axis), {})
 
 
 def sliced(axes: Axes, start: int, stop: int) -> Axes:
     """The axes of flat positions `start` to `stop`, flattened if those are not whole slabs."""
     unit = math.prod(axes.shape[1:])
     if not unit or start % unit or stop % unit:
-        return Axes((stop - start,), ("row",), {}, False)
+        return Axes.plain("row", stop - start)
     lead, span = axes.dims[0], slice(start // unit, stop // unit)
-    coords = {
-        name: Coordinate(
-            c.dims, c.values[tuple(span if dim == lead else slice(None) for dim in c.dims)], c.attrs
-        )
-        for name, c in axes.coords.items()
-    }
-    return Axes((span.stop - span.start, *axes.shape[1:]), axes.dims, coords, axes.named)
+    coords = {}
+    for name, labels in axes.coords.items():
+        box = [span if dim == lead else slice(None) for dim in labels.dims]
+        coords[name] = replace(labels, values=labels.values[(..., *box)])
+    return replace(axes, shape=(span.stop - span.start, *axes.shape[1:]), coords=coords)
 
 
 def boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[tuple[slice, ...]]:

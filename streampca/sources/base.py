@@ -2,26 +2,23 @@
 
 from __future__ import annotations
 
-import hashlib
-import io
-import mmap
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from streampca.core.blocks import Block
-from streampca.core.options import listed
-from streampca.errors import InputError
-from streampca.location import Location, redact
+from streampca.location import Location
 from streampca.sources.axes import Coordinate
+from streampca.sources.failures import reading
 from streampca.sources.packing import Packing
+from streampca.sources.receipt import Receipt
+from streampca.sources.snapshot import Files, Snapshot
 
 Box = tuple[slice, ...]
-#: The shape of a cell, and a value for each of the cells that cover an array.
-Grid = tuple[tuple[int, ...], np.ndarray]
 
 ZARR_METADATA = ("zarr.json", ".zarray", ".zgroup")
 
@@ -33,42 +30,92 @@ class Source:
     name: str
     shape: tuple[int, ...]
     dtype: np.dtype  # As stored.
+
+    # What the values mean.
+    dims: tuple[str, ...] | None = None
+    coords: dict[str, Coordinate] | None = None  # The labels, if they are in memory.
+    packing: Packing | None = None
+    quantity: str | None = None  # What they are of, where names say that: "sst", "layers/log".
+    attrs: dict[str, Any] = field(default_factory=dict)  # Their units, and so on.
+    unusable: dict[int, str] = field(default_factory=dict)  # Columns that are not numbers.
+    doubtful: tuple[int, ...] = ()  # Columns that may not be meant as features, such as an id.
+    unwritten: str | None = None  # What rows without a stored chunk mean, if there can be any.
+
+    # How they are best read.
     # For each axis, a chunk's length or the positions where chunks meet. None: any box is cheap.
     chunks: tuple[int | np.ndarray, ...] | None = None
     chunk_bytes: int = 0  # What a read needs besides the block itself.
-    dims: tuple[str, ...] | None = None
-    packing: Packing | None = None
+    fastest_axis: int = -1  # The one along which the values read lie side by side in memory.
     density: float | None = None  # The share of values stored, if blocks are sparse.
-    unusable: dict[int, str] = field(default_factory=dict)  # Columns that are not numbers.
-    location: Location | None = None
-    variable: str | None = None
-    unwritten: str = "fill"
     resident: bool = False  # In memory, so that results are too.
     lazy: Any = None  # The Dask array, if that is what this is.
+
+    # Where they are.
+    location: Location | None = None
+    variable: str | None = None  # The array's key in its container.
+    chosen: bool = False  # Whether the user gave that key.
+    files: Files | None = None  # As they were on opening, for a format that is not in chunk files.
+    reopen: Callable[[], Source] | None = None
 
     def __repr__(self) -> str:
         return f"<Source {self.name}: {self.shape} {self.dtype}>"
 
-    def read(self, box: Box) -> Block:
+    def read(self, box: Box, receipt: Receipt) -> Block:
+        """The values in a box, if the source is still what it was on opening."""
+        if self.resident or self.lazy is not None:
+            return self.values(box)
+        with self.guarded(box, receipt):
+            return self.values(box)
+
+    @contextmanager
+    def guarded(self, box: Box, receipt: Receipt) -> Iterator[None]:
+        """Around a read: hold it against the files, and name the place of a failure."""
+        place = ", ".join(f"{span.start}:{span.stop}" for span in box)
+        held = self.files.held(receipt) if self.files else nullcontext()
+        with held, reading(f"{self.name} at [{place}]"):
+            yield
+
+    def values(self, box: Box) -> Block:
+        """What a format provides, unless it holds its reads against the snapshot itself."""
         raise NotImplementedError
 
     def coordinates(self, axes: Sequence[int]) -> dict[str, Coordinate]:
-        """The labels that vary along these axes only. Those of the rows can be large."""
+        """The labels that vary along these axes at most."""
+        if self.coords is None:
+            return self.read_coordinates(axes)
+        dims = {self.dims[axis] for axis in axes} if self.dims else set()
+        return {name: labels for name, labels in self.coords.items() if set(labels.dims) <= dims}
+
+    def read_coordinates(self, axes: Sequence[int]) -> dict[str, Coordinate]:
+        """Those of the rows can be large, and files many, so a format reads them when asked."""
         return {}
 
-    def stamps(self) -> Grid | None:
-        """The shape of a stored object, and a grid of numbers that change when one is rewritten.
+    def stored(self, box: Box) -> np.ndarray | None:
+        """For each chunk that a box touches, whether it is stored. None if all are."""
+        return None
 
-        An object that is absent has 0. None means that the source cannot tell.
-        """
-        if self.location is None:
-            return None
-        whole = stamp(sorted(self.location.listing().items()))
-        return self.shape, np.full((1,) * len(self.shape), whole, np.uint64)
+    @cached_property
+    def snapshot(self) -> Snapshot | None:
+        """None if the source cannot say what it holds, as with an array in memory."""
+        return self.files.snapshot(self.shape) if self.files else None
 
-    def written(self, stamps: Grid) -> Grid:
-        """The shape of a chunk, and a grid that is True where one is stored."""
-        return stamps[0], stamps[1] > 0
+    def narrowed(self, axis: int, start: int, stop: int) -> Source:
+        """The same, with no more of the snapshot than a worker needs for these positions."""
+        return self
+
+    def reopened(self) -> Source:
+        """The source as it is now."""
+        if self.reopen is None or (self.files is not None and self.files.are_unchanged):
+            return self
+        return replace(self.reopen(), coords=self.coords).as_asked(self.unwritten, self.chosen)
+
+    def as_asked(self, unwritten: str | None, chosen: bool) -> Source:
+        """With the user's word on unwritten rows, if there can be any, and on the variable."""
+        if self.unwritten != "error" or unwritten is None:
+            unwritten = self.unwritten
+        if (unwritten, chosen) == (self.unwritten, self.chosen):
+            return self
+        return replace(self, unwritten=unwritten, chosen=chosen)
 
     @property
     def identity(self) -> str | None:
@@ -92,70 +139,12 @@ def is_zarr(location: Location) -> bool:
 
 
 def file_bytes(file: Any, start: int, size: int) -> memoryview:
-    """Part of an open file. A large one is mapped, which spares a copy and its fresh pages.
-
-    A mapping holds a file descriptor, so what is kept for long must be copied.
-    """
-    if size >= 2**20 and isinstance(getattr(file, "raw", None), io.FileIO):
-        skip = start % mmap.ALLOCATIONGRANULARITY
-        with suppress(OSError):  # Some mounts cannot map.
-            span = {"length": skip + size, "offset": start - skip, "access": mmap.ACCESS_READ}
-            return memoryview(mmap.mmap(file.fileno(), **span))[skip:]
+    """Part of an open file. It is not mapped, since a mapping crashes if its file is cut."""
+    buffer = np.empty(size, np.uint8).data
     file.seek(start)
-    return memoryview(file.read(size))
+    return buffer[: file.readinto(buffer)]
 
 
 def distinct(ascending: np.ndarray) -> np.ndarray:
     """np.unique for sorted values, which is a hundred times faster for a million."""
     return ascending[np.append(True, ascending[1:] != ascending[:-1])]
-
-
-def stamp(value: Any) -> int:
-    """A non-zero 64-bit digest of a value's repr."""
-    return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=8).digest()) | 1
-
-
-class NoSuchVariable(InputError):
-    """The array to use was not named, or is not there."""
-
-
-def check_single(name: str, variable: str | None) -> None:
-    """Refuse a `variable` for what holds only one array."""
-    if variable is not None:
-        raise NoSuchVariable(
-            f"{name} is one array, so `variable={variable!r}` names nothing in it."
-        )
-
-
-def choose(name: str, plausible: Sequence[str], variable: str | None, present: bool) -> str:
-    """The array to use from a container of several."""
-    if variable is not None and present:
-        return variable
-    if variable is None and len(plausible) == 1:
-        return plausible[0]
-    if not plausible:
-        raise InputError(f"{name} holds no array of numbers with two or more axes.")
-    problem = "holds several arrays" if variable is None else f"has no array {variable!r}"
-    raise NoSuchVariable(
-        f"{name} {problem}. Choose one of {listed(plausible, 20)}, "
-        f"as in `variable={plausible[0]!r}`."
-    )
-
-
-@contextmanager
-def reading(what: str) -> Iterator[None]:
-    """Turn a library's failure to decode into a message that names the place.
-
-    Failures of the system, such as a lost connection, are not bad input and pass through.
-    """
-    try:
-        yield
-    except (InputError, MemoryError, ConnectionError, TimeoutError):
-        raise
-    except Exception as error:
-        if type(error).__module__.partition(".")[0] in ("botocore", "aiohttp", "aiobotocore"):
-            raise
-        reason = redact(str(error) or type(error).__name__).splitlines()[0][:300]
-        raise InputError(
-            f"{what} cannot be read ({reason}). If it is damaged, restore it or write it again."
-        ) from error

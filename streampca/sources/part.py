@@ -4,15 +4,21 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from streampca.core.blocks import Block, is_sparse, joined
+from streampca.core.blocks import Block, is_by_column, is_sparse, joined
 from streampca.errors import InputError
-from streampca.sources.arrays import as_block
 from streampca.sources.axes import Axes, boxes, sliced
-from streampca.sources.base import Box, Grid, Source, distinct
+from streampca.sources.base import Box, Source, distinct
+from streampca.sources.checksum import Checksum
+from streampca.sources.digests import OPENING_ROWS, block_digest
+from streampca.sources.formats.arrays import as_block
+from streampca.sources.receipt import Receipt, changed
+from streampca.sources.snapshot import stamp
+from streampca.sources.unwritten import Unwritten
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,8 +30,11 @@ class Part:
     start: int
     stop: int
     offset: int = 0  # Rows in the sources before this one.
-    # For `unwritten="skip"`: a chunk's shape and, over the sample axes, where none is stored.
-    holes: Grid | None = None
+    # For each feature of the model, the source's own. None if they are in the same order.
+    positions: np.ndarray | None = None
+    label_digest: str | None = None  # Tells if the same values come to be of other features.
+    # Given to take the checksum of all these rows as an earlier one was taken.
+    checksum_order: str | None = None
 
     @classmethod
     def of(cls, source: Source, sample_axes: Any) -> Part:
@@ -36,19 +45,66 @@ class Part:
     def shape(self, side: int) -> tuple[int, ...]:
         return tuple(self.source.shape[axis] for axis in self.axes[side])
 
+    def dims(self, side: int) -> tuple[str, ...]:
+        dims, axes = self.source.dims, self.axes[side]
+        if dims:
+            return tuple(dims[axis] for axis in axes)
+        return (("row", "feature")[side],) if len(axes) == 1 else tuple(f"dim_{a}" for a in axes)
+
+    @property
+    def width(self) -> int:
+        """Of the blocks."""
+        return math.prod(self.shape(1)) if self.positions is None else len(self.positions)
+
     @property
     def dtype(self) -> np.dtype:
         """Of the blocks."""
         packing = self.source.packing
         dtype = np.dtype(packing.dtype) if packing else self.source.dtype.newbyteorder("=")
-        return dtype if self.holes is None else np.result_type(dtype, np.float32)
+        return np.result_type(dtype, np.float32) if self.source.unwritten == "skip" else dtype
+
+    @property
+    def unwritten(self) -> Unwritten:
+        return Unwritten(self.source, self.axes[0])
 
     def labels(self, side: int) -> Axes:
-        dims, axes = self.source.dims, self.axes[side]
-        plain = ("row", "feature")[side]
-        names = [dims[a] if dims else plain if len(axes) == 1 else f"dim_{a}" for a in axes]
-        whole = Axes(self.shape(side), tuple(names), self.source.coordinates(axes), bool(dims))
+        """The source's own, whatever `positions` makes of them."""
+        source, coords = self.source, self.source.coordinates(self.axes[side])
+        if side:
+            # Of the labels without an axis, such as a date, only the map projection will hold for
+            # later data too.
+            projection = source.attrs.get("grid_mapping")
+            coords = {key: each for key, each in coords.items() if each.dims or key == projection}
+        named = bool(source.dims)
+        whole = Axes(
+            self.shape(side), self.dims(side), coords, named, source.quantity, source.attrs
+        )
         return whole if side else sliced(whole, self.start, self.stop)
+
+    def with_digest_of(self, features: Axes) -> Part:
+        """From the source's own feature labels. Only a source with a lasting place needs one."""
+        if self.source.location is None:
+            return self
+        indexes = [features.index(axis) for axis in range(len(features.shape))]
+        labels = [index.values.tolist() for index in indexes if index is not None]
+        return replace(self, label_digest=f"{stamp(labels):x}" if labels else None)
+
+    def reopened(self) -> Part:
+        """The same rows of the source as it is now, which may only have grown."""
+        old = self.source
+        try:
+            new = replace(self, source=old.reopened())
+            if new.source is old:
+                return self
+            lead, shape = self.axes[0][0], new.source.shape
+            others_same = (
+                shape[:lead] + shape[lead + 1 :] == old.shape[:lead] + old.shape[lead + 1 :]
+            )
+            if not others_same or shape[lead] < old.shape[lead]:
+                raise changed(old.name, f"has gone from shape {old.shape} to {shape}")
+            return new.with_digest_of(new.labels(1))
+        except (InputError, FileNotFoundError) as error:
+            raise changed(old.name, "has gone or been cut short") from error
 
     def edges(self, side: int) -> np.ndarray:
         """The flat positions at which a block can start without splitting a chunk."""
@@ -63,25 +119,79 @@ class Part:
             return edges
         return distinct(np.clip(edges, self.start, self.stop)) - self.start
 
-    def read(self, rows: slice, features: slice) -> Block:
-        columns = list(boxes(self.shape(1), features.start, features.stop))
-        bands = boxes(self.shape(0), self.start + rows.start, self.start + rows.stop)
-        return joined([joined([self._box(band, box) for box in columns], 1) for band in bands], 0)
+    def along_lead(self, start: int, stop: int) -> tuple[int, int, int]:
+        """Flat rows as the first sample axis and the positions along it that hold them."""
+        unit = max(math.prod(self.shape(0)[1:]), 1)
+        return self.axes[0][0], start // unit, -(-stop // unit)
 
-    def _box(self, band: Box, columns: Box) -> Block:
+    def stretches(self) -> list[tuple[int, int]]:
+        """Up to three ranges: the rows that fill their stored objects, and those on either side.
+
+        An append rewrites the last object, and then only the last range needs to be read again.
+        """
+        start, stop, snapshot = self.start, self.stop, self.source.snapshot
+        if snapshot is None or self.checksum_order:
+            return [(start, stop)]
+        slab = max(snapshot.cell[self.axes[0][0]] * math.prod(self.shape(0)[1:]), 1)
+        head = min(-(-start // slab) * slab, stop)
+        return list(pairwise(sorted({start, head, max(stop // slab * slab, head), stop})))
+
+    def key(self, start: int, stop: int) -> str:
+        """The name of some of the source's rows in a receipt."""
+        return f"{self.offset + start}:{self.offset + stop}"
+
+    def read(self, rows: slice, features: slice, receipt: Receipt) -> Block:
+        """Rows counted from `start`. With `positions`, only whole rows can be read."""
+        first, last = self.start + rows.start, self.start + rows.stop
+        if self.positions is not None:
+            features = slice(0, math.prod(self.shape(1)))
+        columns = list(boxes(self.shape(1), features.start, features.stop))
+        own = Receipt(receipt.tolerant)
+        bands = [
+            joined([self._box(band, box, own) for box in columns], 1)
+            for band in boxes(self.shape(0), first, last)
+        ]
+        block = joined(bands, 0)
+        if not self.source.resident and self.source.lazy is None:
+            self._sign(block, first, features.start, receipt)
+            receipt.filled += own.filled
+            receipt.restamped += (self.source.name,) if own.restamped else ()
+        return self.in_order(block)
+
+    def _box(self, band: Box, columns: Box, receipt: Receipt) -> Block:
         order = self.axes[0] + self.axes[1]
         spans = dict(zip(order, band + columns, strict=True))
-        values = self.source.read(tuple(spans[axis] for axis in range(len(order))))
-        block = self._flat(values)
-        if self.holes is not None:
-            sizes, absent = self.holes
-            index = [
-                np.arange(s.start, s.stop) // size for s, size in zip(band, sizes, strict=True)
-            ]
-            block = np.where(absent[np.ix_(*index)].reshape(-1, 1), self.dtype.type(np.nan), block)
-        return block
+        box = tuple(spans[axis] for axis in range(len(order)))
+        block = self.flattened(self.source.read(box, receipt))
+        if self.source.unwritten is None:
+            return block
+        skipped, filled = self.unwritten.seen_in(box, self.along_lead(self.start, self.stop)[1])
+        receipt.filled += filled
+        block = block.astype(self.dtype, copy=False)
+        return block if skipped is None else np.where(skipped[:, None], np.nan, block)
 
-    def _flat(self, values: Any) -> Block:
+    def _sign(self, block: Block, row: int, column: int, receipt: Receipt) -> None:
+        """Enter a block, whose first value is at this place in the source, in the receipt."""
+        end, width = row + block.shape[0], math.prod(self.shape(1))
+        by_column = self.source.fastest_axis % len(self.source.shape) in self.axes[0]
+        order = self.checksum_order or ("columns" if by_column else "rows")
+        for start, stop in self.stretches():
+            low, high = max(start, row), min(stop, end)
+            if low >= high:
+                continue
+            values = block if (low, high) == (row, end) else block[low - row : high - row]
+            if is_sparse(values):
+                checksum = Checksum.of_sparse(values)
+            else:
+                checksum = Checksum.of_dense(values, low, column, width, order)
+            receipt.add(self.key(start, stop), checksum)
+        for early in OPENING_ROWS if receipt.tolerant and not self.start else ():
+            if row <= early < end:
+                values = block[early - row : early - row + 1]
+                receipt.openings[self.key(early, early + 1)] = block_digest(values, 0, column)
+
+    def flattened(self, values: Any) -> Block:
+        """What the source gives for a box, as decoded rows of its own features."""
         block = as_block(values)
         if is_sparse(block):
             return block if self.axes[0] == (0,) else as_block(block.T)
@@ -91,6 +201,14 @@ class Part:
         if self.source.packing:
             return self.source.packing.decode(block)
         return block if block.dtype.isnative else block.astype(block.dtype.newbyteorder("="))
+
+    def in_order(self, block: Block) -> Block:
+        """Whole rows of the source's own features, as rows of the model's."""
+        if self.positions is None:
+            return block
+        if is_sparse(block) or is_by_column(block):
+            return as_block(block[:, self.positions])
+        return block.take(self.positions, axis=1)
 
     def lazy(self, side: int, cuts: np.ndarray) -> Any:
         """The Dask array of a lazy source as a 2-D one, cut at `cuts` along one side only."""
@@ -104,11 +222,10 @@ class Part:
             whole = self.axes[1 - side][0]
             array = array if array.numblocks[whole] == 1 else array.rechunk({whole: -1})
         unit = math.prod(self.shape(side)[1:])
-        chunks = [(math.prod(self.shape(0)),), (math.prod(self.shape(1)),)]
+        chunks = [(math.prod(self.shape(0)),), (self.width,)]
         chunks[side] = tuple(size * unit for size in array.chunks[axes[0]])
-        flatten = replace(self, source=replace(self.source, lazy=None))._flat
         flat = da.blockwise(
-            flatten,
+            replace(self, source=replace(self.source, lazy=None))._as_block,
             (axes[0], -1) if side == 0 else (-1, axes[0]),
             array,
             tuple(range(array.ndim)),
@@ -119,41 +236,8 @@ class Part:
         )
         return flat[self.start : self.stop].rechunk({side: tuple(np.diff(cuts).tolist())})
 
-    def skips(self, start: int, stop: int) -> bool:
-        """Whether any of these rows of the source may be left out as unwritten."""
-        if self.holes is None:
-            return False
-        band = self.holes[0][0] * math.prod(self.shape(0)[1:])
-        return bool(self.holes[1][start // band : -(-stop // band)].any())
-
-    def checked(self, stamps: Grid | None) -> Part:
-        """Apply `unwritten` to the rows for which no chunk is stored."""
-        if stamps is None or self.source.unwritten == "fill" or self.stop == self.start:
-            return self
-        chunk, written = self.source.written(stamps)
-        sizes = tuple(chunk[axis] for axis in self.axes[0])
-        absent = ~np.asarray(written.any(axis=self.axes[1]))
-        if self.source.unwritten == "skip":
-            return replace(self, holes=(sizes, absent)) if absent.any() else self
-        unit = math.prod(self.shape(0)[1:]) * sizes[0]
-        first = self.start // unit
-        if not (wanted := absent[first : -(-self.stop // unit)]).any():
-            return self
-        index = np.argwhere(wanted)[0] + np.eye(len(sizes), dtype=int)[0] * first
-        ends = index + 1
-        if len(sizes) == 1:
-            ends = index + np.append(absent[index[0] :], False).argmin()
-        spans = " x ".join(
-            f"{i * size:,} to {min(end * size, length) - 1:,}"
-            for i, end, size, length in zip(index, ends, sizes, self.shape(0), strict=True)
-        )
-        raise InputError(
-            f"{self.source.name} has no chunk stored for rows {spans} ({wanted.sum():,} of "
-            f"{absent.size:,} chunks of rows are absent). If files were lost, restore them or "
-            "write them again. Otherwise `unwritten='skip'` leaves such rows out of a fit, and "
-            "`unwritten='fill'` reads them as the fill value; the estimator takes it through "
-            "streampca.open_source."
-        )
+    def _as_block(self, values: Any) -> Block:
+        return self.in_order(self.flattened(values))
 
 
 def _resolve(source: Source, sample_axes: Any) -> tuple[int, ...]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import math
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -11,29 +13,36 @@ from typing import Any
 
 import numpy as np
 
-from streampca.core.blocks import Block, is_coarse, joined
+from streampca.core.blocks import Block, joined
 from streampca.core.missing import BadValue
-from streampca.core.options import Options, listed
+from streampca.core.options import listed
 from streampca.errors import InputError
 from streampca.sources.axes import Axes, concatenated
-from streampca.sources.base import Grid, Source, distinct
+from streampca.sources.base import distinct
 from streampca.sources.part import Part
-from streampca.sources.weights import latitude_weights, on_grid
+from streampca.sources.receipt import Receipt
 
 
 class Rows:
-    """The rows of `parts`, one after another. Shapes and listings are fixed on opening, so rows
-    appended while a job runs wait for the next."""
+    """The rows of `parts`, one after another, each in the order of `features`.
 
-    def __init__(self, parts: Sequence[Part], stamps: dict[int, Grid | None] | None = None) -> None:
+    Shapes and listings are fixed on opening, so rows appended while a job runs wait for the next.
+    """
+
+    def __init__(
+        self, parts: Sequence[Part], features: Axes | None = None, receipt: Receipt | None = None
+    ) -> None:
         self.parts = tuple(parts)
-        self._stamps = {} if stamps is None else stamps
+        self._features = features
         self._edges: dict[int, np.ndarray] = {}
+        #: Of all the whole passes so far, over these rows and over any taken from them.
+        self.receipt = Receipt() if receipt is None else receipt
         self.starts = np.cumsum([0, *(part.stop - part.start for part in parts)])
-        self.shape = (int(self.starts[-1]), math.prod(parts[0].shape(1)))
+        self.shape = (int(self.starts[-1]), parts[0].width)
         self.dtype = np.result_type(*{part.dtype for part in parts})
         sources = [part.source for part in parts]
         self.resident = all(source.resident for source in sources)
+        self.is_reordered = any(part.positions is not None for part in parts)
         # Whether what is read is a block already, with nothing to join, flatten or decode.
         self.is_plain = len(parts) == 1 and len(sources[0].shape) == 2 and not sources[0].packing
         self.is_lazy = all(source.lazy is not None for source in sources)
@@ -43,45 +52,10 @@ class Rows:
         others = len({id(source) for source in sources}) - 1
         self.name = sources[0].name + (f" and {others:,} more" if others else "")
 
-    @classmethod
-    def of(cls, sources: Sequence[Source], sample_axes: Any, span: slice = slice(None)) -> Rows:
-        """Join sources whose features agree, and keep the rows in `span`.
-
-        `sample_axes` may be a function that gives them for each source.
-        """
-        parts: list[Part] = []
-        for source in sources:
-            axes = sample_axes(source) if callable(sample_axes) else sample_axes
-            offset = parts[-1].offset + parts[-1].stop if parts else 0
-            parts.append(replace(Part.of(source, axes), offset=offset))
-        whole = cls(parts)
-        seen: set[str | None] = set()
-        for part in whole.parts:
-            if part is not whole.parts[0]:
-                whole.features.check_same(part.labels(1), part.source.name, sources[0].name)
-            if (identity := part.source.identity) in seen - {None}:
-                raise InputError(
-                    f"{part.source.name} is given twice, so its rows would count twice."
-                )
-            seen.add(identity)
-        if not whole.shape[1]:
-            raise InputError(
-                f"{whole.name} has 0 feature(s) (shape={sources[0].shape}) while a minimum of 1 "
-                "is required."
-            )
-        if span != slice(None):
-            start, stop, _ = span.indices(total := whole.shape[0])
-            if start >= stop:
-                raise InputError(f"`rows` selects no rows of the {total:,} that {whole.name} has.")
-            whole = whole.take([(start, stop)])
-        if all(source.unwritten == "fill" for source in sources):
-            return whole
-        return cls([part.checked(whole.stamps(part)) for part in whole.parts], whole._stamps)
-
     def __getstate__(self) -> dict[str, Any]:
-        """Workers need neither the listings nor the labels."""
+        """Workers need neither the labels nor what other workers have read."""
         state = {key: value for key, value in vars(self).items() if not isinstance(value, Axes)}
-        return state | {"_stamps": {}, "_edges": {}}
+        return state | {"_features": None, "_edges": {}, "receipt": Receipt()}
 
     def take(self, spans: Sequence[tuple[int, int]]) -> Rows:
         """Only these ranges of rows."""
@@ -90,30 +64,64 @@ class Rows:
             for start, stop in spans
             for part, inside in self._overlaps(start, stop)
         ]
-        return Rows(parts or [replace(self.parts[0], stop=self.parts[0].start)], self._stamps)
+        nothing = replace(self.parts[0], stop=self.parts[0].start)
+        return Rows(parts or [nothing], self._features, self.receipt)
 
-    def stamps(self, part: Part) -> Grid | None:
-        if id(part.source) not in self._stamps:
-            self._stamps[id(part.source)] = part.source.stamps()
-        return self._stamps[id(part.source)]
+    def narrowed(self, start: int, stop: int) -> Rows:
+        """What to send to a worker that will read only these rows, under the same numbers."""
+        first = int(np.searchsorted(self.starts, start, "right")) - 1
+        last = int(np.searchsorted(self.starts, stop))
+        parts = []
+        for part, at in zip(self.parts[first:last], self.starts[first:last].tolist(), strict=True):
+            span = (part.start + max(start - at, 0), min(part.start + stop - at, part.stop))
+            parts.append(replace(part, source=part.source.narrowed(*part.along_lead(*span))))
+        few = copy.copy(self)
+        few.parts, few.starts = tuple(parts), self.starts[first : last + 1]
+        return few
+
+    def reopened(self) -> Rows:
+        """The same rows, of the sources as they are now."""
+        fresh: dict[int, Part] = {}
+        for part in self.parts:
+            if id(part.source) not in fresh:
+                fresh[id(part.source)] = part.reopened()
+        parts = [replace(fresh[id(p.source)], start=p.start, stop=p.stop) for p in self.parts]
+        return Rows(parts, self._features)
+
+    @cached_property
+    def is_trackable(self) -> bool:
+        """False if some source has no lasting identity, as with an array in memory."""
+        sources = (part.source for part in self.parts)
+        return all(each.location is not None and each.snapshot is not None for each in sources)
 
     @cached_property
     def features(self) -> Axes:
-        return self.parts[0].labels(1)
+        return self._features or self.parts[0].labels(1)
 
     @cached_property
     def samples(self) -> Axes:
+        if len(self.sample_shape) != len(self.parts[0].axes[0]) or not self._are_alike:
+            return Axes.plain("row", self.shape[0])
         pieces = [part.labels(0) for part in self.parts]
         return pieces[0] if len(pieces) == 1 else concatenated(pieces)
 
     @cached_property
     def sample_shape(self) -> tuple[int, ...]:
         """`samples.shape`, without reading any labels."""
-        tails = {part.shape(0)[1:] for part in self.parts}
-        unit = math.prod(tail := tails.pop())
-        if tails or not unit or any(part.start % unit or part.stop % unit for part in self.parts):
+        tail = self.parts[0].shape(0)[1:]
+        unit = math.prod(tail)
+        if not unit or not self._are_alike:
+            return (self.shape[0],)
+        if any(part.start % unit or part.stop % unit for part in self.parts):
             return (self.shape[0],)
         return (self.shape[0] // unit, *tail)
+
+    @property
+    def _are_alike(self) -> bool:
+        """Whether the parts' sample axes can be joined along the first."""
+        dims = {part.dims(0) for part in self.parts}
+        transposed = len({frozenset(each) for each in dims}) < len(dims)
+        return len({part.shape(0)[1:] for part in self.parts}) == 1 and not transposed
 
     def edges(self, side: int) -> np.ndarray:
         """Where blocks of rows (side 0) or of features (side 1) can start between chunks."""
@@ -129,11 +137,12 @@ class Rows:
         ]
         return distinct(np.concatenate(shifted))
 
-    def read(self, side: int, start: int, stop: int) -> Block:
-        """Some whole rows (side 0) or some whole columns (side 1)."""
+    def read(self, side: int, start: int, stop: int, receipt: Receipt | None = None) -> Block:
+        """Some whole rows (side 0), or unless `is_reordered` some whole columns (side 1)."""
+        receipt = Receipt() if receipt is None else receipt
         features = slice(start, stop) if side else slice(0, self.shape[1])
         overlaps = self._overlaps(*((0, self.shape[0]) if side else (start, stop)))
-        blocks = [part.read(inside, features) for part, inside in overlaps]
+        blocks = [part.read(inside, features, receipt) for part, inside in overlaps]
         if not blocks:
             return np.empty((0, self.shape[1]), self.dtype)
         return joined(blocks, 0).astype(self.dtype, copy=False)
@@ -170,50 +179,47 @@ class Rows:
             part, row = self.locate(row)
             raise BadValue(problem, row, part.source.name) from None
 
-    def bind(self, options: Options) -> Options:
-        """Resolve the options that refer to features."""
-        if options.feature_weights is not None or options.columns is not None:
-            options = options_for(self.features, options, self.name)
-        self.check_usable(options.columns)
-        stored = (part.source.dtype for part in self.parts)
-        if options.tol is None and not is_coarse(self.dtype) and all(map(is_coarse, stored)):
-            # Packed integers decode to float64, but are no more precise for it.
-            options = replace(options, tol=options.tolerance(coarse=True)[0])
-        return options
-
     def check_usable(self, columns: np.ndarray | None) -> None:
         """Refuse columns in use that are not numbers. None is dropped silently."""
         for part in self.parts:
-            source = part.source
-            if bad := [i for i in source.unusable if columns is None or i in columns]:
-                names = part.labels(1).names
-                label = np.arange(self.shape[1]) if names is None else names
-                good = dict.fromkeys(
-                    str(label[i]).partition("[")[0]
-                    for i in range(len(label))
-                    if i not in source.unusable
-                )
-                way_out = f"Choose among the others, as in `columns={list(good)[:8]!r}`."
+            unusable = part.source.unusable
+            if not unusable:
+                continue
+            own = np.arange(self.shape[1]) if part.positions is None else part.positions
+            is_bad = np.isin(own, list(unusable))
+            bad = np.flatnonzero(is_bad) if columns is None else columns[is_bad[columns]]
+            if len(bad):
                 raise InputError(
-                    f"{source.name} has columns that are not numbers: {listed(label[bad])} "
-                    f"({source.unusable[bad[0]]}). {way_out if good else 'Convert them first.'}"
+                    f"{part.source.name} has columns that are not numbers: "
+                    f"{listed(self._columns(bad))} ({unusable[own[bad[0]]]}). "
+                    + self._choose_among(~is_bad)
                 )
 
+    def check_meant(self, columns: np.ndarray | None) -> None:
+        """For a new model: ask about columns that may label the rows rather than measure them."""
+        source = self.parts[0].source
+        if columns is None and source.doubtful:
+            raise InputError(
+                f"{source.name} has columns that may not be meant as features: "
+                f"{listed(self._columns(np.array(source.doubtful)))}. "
+                f"{self._choose_among(np.ones(self.shape[1], bool))} To fit them too, name them."
+            )
 
-def options_for(features: Axes, options: Options, name: str) -> Options:
-    """The options with `columns` as indices, and `feature_weights` as one number a feature."""
-    weights, columns = options.feature_weights, options.columns
-    names = None if features.names is None else features.names.tolist()
-    if isinstance(weights, str) and weights == "latitude":
-        weights = latitude_weights(features, name)
-    elif hasattr(weights, "dims") and features.named:
-        weights = on_grid(weights, features, "feature_weights")
-    elif hasattr(weights, "reindex") and names and set(names) <= set(getattr(weights, "index", ())):
-        weights = weights.reindex(names)  # A pandas Series goes by name.
-    if names and columns is not None and np.asarray(columns).dtype.kind in "OUT":
-        # The name of a column of vectors stands for all its entries.
-        known, given, columns = set(names), np.ravel(columns).tolist(), []
-        for column in given:
-            is_vector = column not in known and f"{column}[0]" in known
-            columns += [n for n in names if n.startswith(f"{column}[")] if is_vector else [column]
-    return replace(options, feature_weights=weights, columns=columns).bind(features.shape, names)
+    def _columns(self, features: np.ndarray) -> list[Any]:
+        """The columns of a table that hold these features, as `columns` takes them."""
+        if self.features.names is None:
+            return features.tolist()
+        return list(
+            dict.fromkeys(re.sub(r"\[\d+\]$", "", n) for n in self.features.names[features])
+        )
+
+    def _choose_among(self, usable: np.ndarray) -> str:
+        source = self.parts[0].source
+        if self.parts[0].positions is None:
+            usable = usable.copy()
+            usable[list(source.doubtful)] = False
+        if not usable.any():
+            return "Convert them, or choose some with `columns`."
+        others = self._columns(np.flatnonzero(usable))
+        more = f" ({len(others) - 8:,} more are left out here)" if len(others) > 8 else ""
+        return f"Choose among the others, as in `columns={others[:8]!r}`{more}."

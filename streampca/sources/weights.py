@@ -1,68 +1,68 @@
-"""Weights as users give them, as one number for each feature or for each row."""
+"""Weights and masks as users give them, as one value for each feature or for each row."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from streampca.core.options import check_weights
 from streampca.errors import InputError
+from streampca.sources.alignment import align
 from streampca.sources.axes import Axes
-
-if TYPE_CHECKING:
-    from streampca.sources.rows import Rows
+from streampca.sources.rows import Rows
 
 
 def latitude_weights(features: Axes, name: str) -> np.ndarray:
-    """sqrt(cos(latitude)) on the feature grid, so that variance counts by area."""
-    for key, labels in features.coords.items():
-        if labels.dims and (
-            key.lower() in ("lat", "latitude")
-            or labels.attrs.get("standard_name") == "latitude"
-            or labels.attrs.get("units") in ("degrees_north", "degree_north")
-        ):
-            degrees = labels.values * labels.attrs.get("scale_factor", 1.0)
-            degrees = degrees + labels.attrs.get("add_offset", 0.0)
-            if str(labels.attrs.get("units", "")).startswith("rad"):
-                degrees = np.degrees(degrees)
-            if np.abs(degrees).max() > 90.001:
-                raise InputError(f"The {key} of {name} reaches {np.abs(degrees).max():g}, past 90.")
-            weights = np.sqrt(np.maximum(np.cos(np.radians(degrees.astype(np.float64))), 0))
-            return _spread(weights, labels.dims, features)
-    raise InputError(
-        f"{name} has no latitude among the coordinates of its features {features}. "
-        "Give the weights themselves as `feature_weights`."
-    )
-
-
-def on_grid(weights: Any, axes: Axes, name: str) -> np.ndarray:
-    """A DataArray's values, aligned by their coordinates and shaped to broadcast over `axes`."""
-    try:
-        shared = [dim for dim in weights.dims if dim in weights.coords and dim in axes.coords]
-        aligned = weights.sel({dim: axes.coords[dim].to_xarray().values for dim in shared})
-        np.broadcast_to(values := _spread(aligned.values, aligned.dims, axes), axes.shape)
-    except (KeyError, ValueError):
+    """sqrt(cos(latitude)) for each feature, so that variance counts by area."""
+    key = features.horizontal("latitude")
+    if key is None:
         raise InputError(
-            f"`{name}` has the axes {dict(weights.sizes)}, whose names or coordinates are not "
-            f"those of the data's {axes}. Put it on that grid."
-        ) from None
-    return values
+            f"{name} has no latitude among the coordinates of its features {features}. "
+            "Give the weights themselves as `feature_weights`."
+        )
+    labels = features.coords[key]
+    degrees = labels.unpacked.astype(np.float64)
+    if str(labels.attrs.get("units", "")).startswith("rad"):
+        degrees = np.degrees(degrees)
+    if (np.abs(degrees) > 90.001).any():
+        raise InputError(f"The {key} of {name} reaches {np.nanmax(np.abs(degrees)):g}, past 90.")
+    return features.spread(np.sqrt(np.maximum(np.cos(np.radians(degrees)), 0)), labels.dims)
 
 
-def _spread(values: np.ndarray, dims: Sequence[str], axes: Axes) -> np.ndarray:
-    values = values.transpose([dims.index(dim) for dim in axes.dims if dim in dims])
-    return np.expand_dims(values, [i for i, dim in enumerate(axes.dims) if dim not in dims])
+def is_labelled(values: Any) -> bool:
+    """Whether this is a DataArray or a Series."""
+    return hasattr(values, "dims") or (hasattr(values, "iloc") and values.ndim == 1)
+
+
+def by_label(values: Any, axes: Axes, option: str, needed: np.ndarray | None = None) -> Any:
+    """A DataArray or a Series as one value for each of `axes`' positions; all else as it is."""
+    if not is_labelled(values):
+        return values
+    if hasattr(values, "iloc"):
+        given = Axes.of_index("index", values.index)
+        is_of_frame = axes.dims in (("row",), ("feature",))
+        if not is_of_frame and np.array_equal(values.index, np.arange(len(values))):
+            given = Axes.plain("index", len(values))  # pandas has only counted them.
+    elif axes.named or axes.coords:
+        given = Axes.of_xarray(values)
+    else:
+        return np.asarray(values)  # It broadcasts by position.
+    positions = align(given, axes, f"`{option}`", "the data", needed, broadcast=True)
+    flat = np.asarray(values).ravel()
+    return flat if positions is None else flat[positions]
 
 
 def weights_of(weights: Any, rows: Rows) -> np.ndarray | None:
-    """`sample_weight`, which a DataArray gives by its coordinates."""
-    if hasattr(weights, "dims") and rows.samples.named:
-        weights = np.broadcast_to(
-            on_grid(weights, rows.samples, "sample_weight"), rows.sample_shape
-        )
-    return None if weights is None else flat_weights(weights, rows.sample_shape)
+    """`sample_weight` for these rows."""
+    if weights is None:
+        return None
+    if is_labelled(weights):
+        indexes: list[Any] = [getattr(part.source, "index", None) for part in rows.parts]
+        are_frames = all(index is not None for index in indexes)
+        samples = Axes.of_index("row", np.concatenate(indexes)) if are_frames else rows.samples
+        weights = by_label(weights, samples, "sample_weight")
+    return flat_weights(weights, rows.sample_shape)
 
 
 def flat_weights(weights: Any, shape: tuple[int, ...]) -> np.ndarray | None:

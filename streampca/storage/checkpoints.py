@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,16 +13,19 @@ from streampca.core.forms import Product
 from streampca.core.statistics import Histogram, Statistics, Worst
 from streampca.errors import is_outage
 from streampca.location import Location
+from streampca.sources.checksum import Checksum
+from streampca.sources.receipt import Receipt
 from streampca.storage import archive, schema
 from streampca.storage.files import replacing
 from streampca.version import __version__
 
-_KINDS = (*schema.KINDS, *map(archive.Kind.as_declared, (Product, Statistics, Histogram, Worst)))
+_IN_PROGRESS = (Product, Statistics, Histogram, Worst, Receipt, Checksum)
+_KINDS = (*schema.KINDS, *map(archive.Kind.as_declared, _IN_PROGRESS))
 
 
-def digest(*values: Any) -> str:
+def digest(*values: Any, kinds: Sequence[archive.Kind] = _KINDS) -> str:
     """A short name for some plain values, arrays and dataclasses."""
-    tree, arrays = archive.encode(values, _KINDS)
+    tree, arrays = archive.encode(values, kinds)
     hashed = hashlib.sha256(repr(tree).encode())
     for array in arrays.values():
         hashed.update(np.ascontiguousarray(array).data)

@@ -17,6 +17,7 @@ from streampca.core.options import SHAPING, Options
 from streampca.core.spectrum import decompose
 from streampca.core.summary import Summary, check_extensible, merge
 from streampca.errors import AccuracyWarning, InputError
+from streampca.sources.alignment import align
 from streampca.sources.axes import Axes
 from streampca.sources.rows import Rows
 from streampca.storage import record
@@ -129,19 +130,38 @@ class Fit:
         return replace(self, model=self.model.aligned_with(earlier.model), limits=carried)
 
 
-def merged(
-    parts: list[tuple[Options, Layout, Summary, Record | None]], names: list[str]
-) -> tuple[Summary, Record | None]:
-    """The summary and record of several fits' rows, in order."""
-    options, layout, summary, rows = parts[0]
+#: What merging needs of a fit.
+Learned = tuple[Options, Layout, Summary, Record | None]
+
+
+def merged(first: Learned, second: Learned, names: tuple[str, str]) -> Learned:
+    """The rows of one fit followed by those of another, with the first one's features."""
+    (options, layout, summary, rows), (other, other_layout, more, more_rows) = first, second
     check_extensible(summary)
-    for (other, other_layout, more, more_rows), name in zip(parts[1:], names[1:], strict=True):
-        check_extensible(more)
-        layout.features.check_same(other_layout.features, name, names[0])
-        if differing := [option for option in options.differences(other) if option in SHAPING]:
-            raise InputError(
-                f"{name} and {names[0]} differ in `{differing[0]}`, so they cannot be merged. "
-                "Fit them with the same options."
-            )
-        rows, summary = record.combined(rows, more_rows), merge(summary, more, options)
-    return summary, rows
+    check_extensible(more)
+    positions = align(other_layout.features, layout.features, names[1], names[0], options.columns)
+    if positions is not None:
+        other, more = _reordered(other, more, positions, options)
+    if differing := [option for option in options.differences(other) if option in SHAPING]:
+        raise InputError(
+            f"{names[1]} and {names[0]} differ in `{differing[0]}`, so they cannot be merged. "
+            "Fit them with the same options."
+        )
+    return options, layout, merge(summary, more, options), record.combined(rows, more_rows)
+
+
+def _reordered(
+    theirs: Options, summary: Summary, positions: np.ndarray, ours: Options
+) -> tuple[Options, Summary]:
+    """Another fit's options and summary, for our features, which are at `positions` among its."""
+    selected = np.arange(len(summary.seen)) if theirs.columns is None else theirs.columns
+    wanted = ours.select(positions)
+    if not np.array_equal(np.sort(wanted), selected):
+        return replace(theirs, columns=np.zeros(0)), summary  # They differ in `columns`.
+    weights = theirs.feature_weights
+    if weights is not None and ours.feature_weights is not None:
+        weights = weights[positions]
+        if np.array_equal(ours.select(weights), ours.select(ours.feature_weights), equal_nan=True):
+            weights = ours.feature_weights
+    options = replace(theirs, columns=ours.columns, feature_weights=weights)
+    return options, summary.reordered(np.searchsorted(selected, wanted))

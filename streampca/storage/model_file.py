@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zipfile
 from dataclasses import replace
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from streampca.core.forms import Spectrum
 from streampca.errors import InputError, is_outage
 from streampca.location import Location
+from streampca.sources.failures import reading
 from streampca.storage import archive, schema
 from streampca.storage.files import replacing
 from streampca.storage.fit import Fit
@@ -79,3 +81,11 @@ def load(location: Location, *, to_apply: bool = False) -> Fit:
         f"{location} has model format {version}, from streampca {header.get('streampca')}. "
         f"This release reads formats up to {schema.VERSION}: upgrade streampca."
     )
+
+
+def form_bytes(location: Location) -> int:
+    """What the form of a model's summary takes in memory, without loading it."""
+    check_is_model(location)
+    with location.open() as file, reading(f"The model {location}", decoding=True):
+        entries = zipfile.ZipFile(file).infolist()
+    return sum(each.file_size for each in entries if each.filename.startswith("summary.form."))

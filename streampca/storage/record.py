@@ -1,27 +1,26 @@
 """The record of which rows a model or an output holds, and whether they have changed since.
 
-Stored objects that lie wholly within the rows are checked by the store's listing. One that also
-holds other rows, such as a last chunk that an append will rewrite, is checked by content when its
-listing has changed.
+Rows whose stored objects are listed as they were have not changed. Others are read again and
+known by their checksum, so that a new time stamp alone is no change.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
 
 import numpy as np
 
-from streampca.core.blocks import Block
 from streampca.errors import InputError
-from streampca.sources.base import stamp
+from streampca.sources.checksum import Checksum
+from streampca.sources.digests import OPENING_ROWS, block_digest
 from streampca.sources.part import Part
 from streampca.sources.rows import Rows
-from streampca.storage.digests import WRAP, blank_digests, block_digest, read_digest
+from streampca.sources.snapshot import stamp
 
-_OPENING_ROWS = [2**i - 1 for i in range(11)]
+#: In place of the listing of rows that were read under another time stamp than was listed.
+UNLISTED = ""
 
 
 @dataclass(frozen=True)
@@ -31,102 +30,105 @@ class Stretch:
     source: str
     start: int
     stop: int
-    listing: str
-    content: str | None  # Only for rows that share their stored objects with other rows.
+    listing: str  # A digest of their objects' sizes and times or ETags.
+    # The checksum of their values. Format 1 has a digest, and only where an append may rewrite.
+    content: str | None = None
     # For a source's first stretch, digests of a few early rows: they know it under another name.
     opening: tuple[str, ...] = ()
+    ctimes: str | None = None  # A digest of when their files last changed in any way.
+    labels: str | None = None  # A digest of the source's feature labels.
 
 
 Record = tuple[Stretch, ...]
+#: Reads the `content` that a stretch of a part's source has now.
+Rereader = Callable[[Part, Stretch], str]
 
 
-def is_trackable(rows: Rows) -> bool:
-    """False if some source has no lasting identity, as with an array in memory."""
-    return all(
-        part.source.identity is not None and rows.stamps(part) is not None for part in rows.parts
+class Rewritten(InputError):
+    """Rows in a record are not what they were."""
+
+
+def listed(rows: Rows) -> Record | None:
+    """The record of rows that are not read yet, so without content. None if there can be none."""
+    if not rows.is_trackable:
+        return None
+    return tuple(_listed(part, *span) for part in rows.parts for span in part.stretches())
+
+
+def of(rows: Rows) -> Record | None:
+    """The record of rows that a whole pass has read."""
+    if not rows.is_trackable:
+        return None
+    record, restamped = [], set(rows.receipt.restamped)
+    for part in rows.parts:
+        for start, stop in part.stretches():
+            stretch = _listed(part, start, stop)
+            record.append(
+                replace(
+                    stretch,
+                    listing=UNLISTED if part.source.name in restamped else stretch.listing,
+                    content=str(rows.receipt.checksums[part.key(start, stop)]),
+                    opening=() if start else _opening(part, rows),
+                )
+            )
+    return tuple(record)
+
+
+def _listed(part: Part, start: int, stop: int) -> Stretch:
+    snapshot = part.source.snapshot
+    assert snapshot is not None
+    entries = snapshot.between(*part.along_lead(start, stop)).entries
+    skips = part.source.unwritten == "skip" and part.unwritten.any_between(start, stop)
+    # Models store this digest, so its formula is fixed.
+    facts = (int(entries["stamp"].sum()), skips, part.axes, part.shape(0)[1:], part.shape(1))
+    ctimes = f"{stamp(int(entries['ctime'].sum())):x}"
+    identity = part.source.identity or ""
+    return Stretch(
+        identity, start, stop, f"{stamp(facts):x}", ctimes=ctimes, labels=part.label_digest
     )
 
 
-@dataclass(frozen=True)
-class Witness:
-    """Takes the record of some rows. Called on each block, it sums up the content digests."""
-
-    record: Record
-    watched: tuple[tuple[int, int, int], ...]  # Start and stop among the rows; start in the source.
-
-    @classmethod
-    def of(cls, rows: Rows, openings: bool = False) -> Witness | None:
-        """None if the rows cannot be tracked."""
-        if not is_trackable(rows):
-            return None
-        record, watched = [], []
-        for part, first in zip(rows.parts, rows.starts.tolist(), strict=False):
-            for stretch in _stretches(rows, part, part.start, part.stop):
-                if openings and not stretch.start:
-                    early = [first + row for row in _OPENING_ROWS if row < part.stop]
-                    watched += [(row, row + 1, 0) for row in early]
-                    stretch = replace(stretch, opening=("",) * len(early))
-                record.append(stretch)
-                if stretch.content is not None:
-                    at = first + stretch.start - part.start
-                    watched.append((at, at + stretch.stop - stretch.start, stretch.start))
-        return cls(tuple(record), tuple(watched))
-
-    def __call__(self, side: int, block: Block, start: int) -> np.ndarray:
-        top, left = (0, start) if side else (start, 0)
-        digests = np.zeros(len(self.watched), np.uint64)
-        for i, (first, last, origin) in enumerate(self.watched):
-            low, high = max(first, top), min(last, top + block.shape[0])
-            if low < high:
-                digests[i] = block_digest(block[low - top : high - top], origin + low - first, left)
-        return digests
-
-    def finish(self, rows: Rows, digests: np.ndarray | None = None) -> Record:
-        """The record, from a whole pass's digests or else by reading the rows watched."""
-        if digests is None:
-            contents = iter(
-                [read_digest(rows, first, last, origin) for first, last, origin in self.watched]
-            )
-        else:
-            contents = iter(map(int, digests))
-        record = []
-        for stretch in self.record:
-            opening = [next(contents) for _ in stretch.opening]
-            # Rows that are blank, or all alike, are in many a source.
-            telling = len(set(opening)) > 1 or (
-                len(opening) == 1 and opening[0] not in blank_digests(rows)
-            )
-            content = None if stretch.content is None else f"{next(contents):x}"
-            record.append(
-                replace(
-                    stretch, content=content, opening=tuple(f"{v:x}" for v in opening if telling)
-                )
-            )
-        return tuple(record)
+def _opening(part: Part, rows: Rows) -> tuple[str, ...]:
+    keys = [part.key(row, row + 1) for row in OPENING_ROWS if row < part.stop]
+    digests = [rows.receipt.openings[key] for key in keys]
+    # Rows that are blank, or all alike, are in many a source.
+    if len(digests) == 1:
+        blank = np.full((1, math.prod(part.shape(1))), np.nan)
+        telling = digests[0] not in (0, block_digest(blank, 0, 0))
+    else:
+        telling = len(set(digests)) > 1
+    return tuple(f"{digest:x}" for digest in digests) if telling else ()
 
 
-def verified(record: Record, rows: Rows, forget: bool = False) -> Record:
+def verified(record: Record, rows: Rows, reread: Rereader, forget: bool = False) -> Record:
     """The record with fresh listings. Changed rows are refused, or with `forget` drop out."""
     parts, fresh = {part.source.identity: part for part in rows.parts}, []
     for stretch in record:
-        if (part := parts.get(stretch.source)) is None:
-            fresh.append(stretch)
-            continue
-        same = stretch.stop <= math.prod(part.shape(0))
-        listing = _listing(rows, part, stretch.start, stretch.stop) if same else ""
-        if same and listing != stretch.listing:
-            whole = Rows([replace(part, start=0, stop=stretch.stop)])
-            same = stretch.content is not None and int(stretch.content, 16) == read_digest(
-                whole, stretch.start, stretch.stop, stretch.start
-            )
-        if same:
-            fresh.append(replace(stretch, listing=listing))
-        elif not forget:
-            raise InputError(
+        part = parts.get(stretch.source)
+        now = stretch if part is None else _if_unchanged(stretch, part, reread)
+        if now is not None:
+            fresh.append(now)
+        elif part is not None and not forget:
+            raise Rewritten(
                 f"{part.source.name} was rewritten or replaced within rows {stretch.start:,} to "
                 f"{stretch.stop - 1:,} since the model read them. Fit the data again."
             )
     return tuple(fresh)
+
+
+def _if_unchanged(stretch: Stretch, part: Part, reread: Rereader) -> Stretch | None:
+    if stretch.stop > math.prod(part.shape(0)):
+        return None
+    now = _listed(part, stretch.start, stretch.stop)
+    if stretch.labels and now.labels and stretch.labels != now.labels:
+        return None
+    now = replace(now, content=stretch.content, opening=stretch.opening)
+    if stretch.listing == now.listing and stretch.ctimes in (None, now.ctimes):
+        return now if stretch.ctimes else stretch
+    if stretch.content is None:
+        return None
+    asked = replace(now, listing=UNLISTED) if stretch.listing == UNLISTED else now
+    return now if reread(part, asked) == stretch.content else None
 
 
 def unseen(record: Record, rows: Rows) -> list[tuple[int, int]]:
@@ -154,24 +156,39 @@ def size(record: Record) -> int:
 def is_prefix(record: Record, rows: Rows) -> bool:
     """Whether the record holds the first of `rows`, in their order, and nothing else."""
     head = rows.take([(0, size(record))]).parts
-    theirs = [Stretch(part.source.identity or "", part.start, part.stop, "", None) for part in head]
+    theirs = [Stretch(part.source.identity or "", part.start, part.stop, UNLISTED) for part in head]
     return [_span(run) for run in _runs(record)] == [_span(run) for run in _runs(theirs)]
 
 
 def extended(record: Record, more: Record, rows: Rows) -> Record:
     """Both records, with neighbouring stretches joined so that daily updates do not pile up."""
-    parts, joined = {part.source.identity: part for part in rows.parts}, []
+    parts = {part.source.identity: part for part in rows.parts}
+    joined: list[Stretch] = []
     for run in _runs(record + more):
         source, start, stop = _span(run)
-        whole = list(_stretches(rows, parts[source], start, stop)) if source in parts else run
-        whole[0] = replace(whole[0], opening=run[0].opening)
-        for stretch in whole:
-            if stretch.content == "":
-                inside = [s for s in run if stretch.start <= s.start < stretch.stop]
-                total = sum(int(s.content or "0", 16) for s in inside) % WRAP
-                stretch = replace(stretch, content=f"{total:x}")
-            joined.append(stretch)
+        if source not in parts:
+            joined += run
+            continue
+        part = replace(parts[source], start=start, stop=stop)
+        seams = {first for first, _ in part.stretches()}
+        for stretch in run:
+            both = None if stretch.start in seams else _joined(joined[-1], stretch, part)
+            if both is None:
+                joined.append(stretch)
+            else:
+                joined[-1] = both
     return tuple(joined)
+
+
+def _joined(first: Stretch, second: Stretch, part: Part) -> Stretch | None:
+    """None if their checksums are not of one kind, or if one has yet to be checked."""
+    earlier, later = Checksum.parse(first.content), Checksum.parse(second.content)
+    if not earlier or not later or earlier.order != later.order:
+        return None
+    if UNLISTED in (first.listing, second.listing):
+        return None
+    both = _listed(part, first.start, second.stop)
+    return replace(both, content=str(earlier.merge(later)), opening=first.opening)
 
 
 def combined(first: Record | None, second: Record | None) -> Record | None:
@@ -237,29 +254,3 @@ def _runs(record: Sequence[Stretch]) -> list[list[Stretch]]:
 
 def _span(run: list[Stretch]) -> tuple[str, int, int]:
     return run[0].source, run[0].start, run[-1].stop
-
-
-def _slab(rows: Rows, part: Part) -> int:
-    """Rows that share their stored objects."""
-    stamps = rows.stamps(part)
-    assert stamps is not None
-    return max(stamps[0][part.axes[0][0]] * math.prod(part.shape(0)[1:]), 1)
-
-
-def _stretches(rows: Rows, part: Part, start: int, stop: int) -> Iterator[Stretch]:
-    """A range as up to three stretches: whole slabs, and the part of one on either side."""
-    slab = _slab(rows, part)
-    head = min(-(-start // slab) * slab, stop)
-    for a, b in pairwise(sorted({start, head, max(stop // slab * slab, head), stop})):
-        partial = (a % slab or b % slab) and part.source.density is None
-        yield Stretch(
-            part.source.identity or "", a, b, _listing(rows, part, a, b), "" if partial else None
-        )
-
-
-def _listing(rows: Rows, part: Part, start: int, stop: int) -> str:
-    stamps, slab = rows.stamps(part), _slab(rows, part)
-    assert stamps is not None
-    grid = np.moveaxis(stamps[1], part.axes[0][0], 0)[start // slab : -(-stop // slab)]
-    absent = part.skips(start, stop)
-    return f"{stamp((int(grid.sum()), absent, part.axes, part.shape(0)[1:], part.shape(1))):x}"

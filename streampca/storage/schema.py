@@ -14,11 +14,12 @@ from streampca.core.model import Model
 from streampca.core.options import Options
 from streampca.core.summary import Summary
 from streampca.sources.axes import Axes, Coordinate
+from streampca.sources.formats import cf
 from streampca.storage.archive import Kind
 from streampca.storage.fit import Fit, Layout
 from streampca.storage.record import Stretch
 
-VERSION = 1
+VERSION = 2
 
 KINDS = (
     Kind.of("Fit", Fit, "options layout summary solver model limits record set_aside"),
@@ -29,7 +30,7 @@ KINDS = (
         "feature_weights half_life memory random_state",
     ),
     Kind.of("Layout", Layout, "features sample_axes sample_dims variable"),
-    Kind.of("Axes", Axes, "shape dims coords named"),
+    Kind.of("Axes", Axes, "shape dims coords named variable attrs"),
     Kind.of("Coordinate", Coordinate, "dims values attrs"),
     Kind.of(
         "Summary",
@@ -47,9 +48,23 @@ KINDS = (
         "residual_variances optimism floor center whiten missing",
     ),
     Kind.of("Limits", Limits, "squared_error t2 confidence method"),
-    Kind.of("Stretch", Stretch, "source start stop listing content opening"),
+    Kind.of("Stretch", Stretch, "source start stop listing content opening ctimes labels"),
 )
 
 
 def upgrade(content: dict[str, Any], version: int) -> None:
     """Bring the JSON content of a file of that version up to the present one."""
+    if version < 2:
+        _from_version_1(content["fields"])
+
+
+def _from_version_1(fit: dict[str, Any]) -> None:
+    layout = fit["layout"]["fields"]
+    features, variable = layout["features"]["fields"], layout["variable"]
+    if not features["named"] or features["dims"] == ["feature"]:
+        variable = None  # A plain array's name, or a table column's, says nothing of its values.
+    elif features["dims"] != ["var"]:  # AnnData's matrices go by their whole key.
+        variable = cf.quantity(variable)
+    features |= {"variable": variable, "attrs": {"fields": {}}}
+    for stretch in [*(fit["record"] or ()), *fit["set_aside"]]:
+        stretch["fields"] |= {"ctimes": None, "labels": None}

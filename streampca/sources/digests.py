@@ -1,26 +1,17 @@
-"""Digests of the values in some rows, which add up over any cutting of those rows."""
+"""Digests of a few rows' values, which are the same for any dtype and any row of any source.
+
+They are many times slower than checksums. Models store them, so their formula is fixed.
+"""
 
 from __future__ import annotations
 
 import numpy as np
 
 from streampca.core.blocks import Block, is_sparse
-from streampca.sources.rows import Rows
 
 WRAP = 2**64
-
-
-def blank_digests(rows: Rows) -> tuple[int, int]:
-    return 0, block_digest(np.full((1, rows.shape[1]), np.nan), 0, 0)
-
-
-def read_digest(rows: Rows, first: int, last: int, origin: int) -> int:
-    """The digest of rows `first` to `last`, which are from row `origin` on in their source."""
-    total = 0
-    for start in range(first, last, step := max(2**25 // rows.shape[1], 1)):
-        block = rows.read(0, start, min(start + step, last))
-        total += block_digest(block, origin + start - first, 0)
-    return total % WRAP
+#: The rows by which a source is known under another name.
+OPENING_ROWS = tuple(2**i - 1 for i in range(11))
 
 
 def block_digest(block: Block, row: int, column: int) -> int:

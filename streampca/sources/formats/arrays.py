@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from streampca.core.blocks import Block
 from streampca.errors import InputError
-from streampca.sources.axes import Coordinate
-from streampca.sources.base import Box, Source, reading
+from streampca.sources.base import Box, Source
 from streampca.sources.packing import Packing
 
 
@@ -21,24 +19,12 @@ class ArraySource(Source):
     """Anything that slices like a NumPy array."""
 
     array: Any
-    coords: dict[str, Coordinate] = field(default_factory=dict)
 
-    def read(self, box: Box) -> Block:
-        if self.lazy is not None:
-            return as_block(self.lazy[box].compute())
-        if not self.resident:
-            with reading(f"{self.name} at {describe(box)}"):
-                return as_block(self.array[box])
+    def values(self, box: Box) -> Block:
+        if self.lazy is not None:  # This is one task among others, so it takes no more threads.
+            return as_block(self.lazy[box].compute(num_workers=1))
         whole = all(span.stop - span.start == n for span, n in zip(box, self.shape, strict=True))
-        return as_block(self.array if whole else self.array[box])
-
-    def coordinates(self, axes: Sequence[int]) -> dict[str, Coordinate]:
-        dims = {self.dims[axis] for axis in axes} if self.dims else set()
-        return {name: c for name, c in self.coords.items() if c.dims and set(c.dims) <= dims}
-
-
-def describe(box: Box) -> str:
-    return "[" + ", ".join(f"{span.start}:{span.stop}" for span in box) + "]"
+        return as_block(self.array if whole and self.resident else self.array[box])
 
 
 def as_block(values: Any) -> Block:
@@ -59,7 +45,7 @@ def as_block(values: Any) -> Block:
 
 
 def from_array(array: Any, name: str = "X", **labels: Any) -> ArraySource:
-    """A NumPy, SciPy, Dask or h5py array, or nested lists."""
+    """A NumPy, SciPy, Dask or lazily loaded array, or nested lists."""
     if hasattr(array, "dask") and hasattr(array, "_meta"):
         return _from_dask(array, name, **labels)
     if hasattr(array, "tocsr"):

@@ -9,25 +9,25 @@ import numpy as np
 
 from streampca.core.blocks import Block
 from streampca.location import Location
-from streampca.sources.base import Box, Source, file_bytes, reading
+from streampca.sources.base import Box, Source, file_bytes
+from streampca.sources.choosing import check_single
+from streampca.sources.snapshot import Files
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class NpySource(Source):
-    """A .npy file, mapped afresh for each read so that its pages do not pile up in memory."""
-
     location: Location
     offset: int
     fortran: bool
 
-    def read(self, box: Box) -> Block:
+    def values(self, box: Box) -> Block:
         shape, box = (self.shape[::-1], box[::-1]) if self.fortran else (self.shape, box)
         slab = math.prod(shape[1:]) * self.dtype.itemsize
         start, count = self.offset + box[0].start * slab, box[0].stop - box[0].start
         values = np.empty([span.stop - span.start for span in box], self.dtype)
         whole = values.shape[1:] == shape[1:]
         step = count if whole else max(2**23 // slab, 1)
-        with reading(self.name), self.location.open() as file:
+        with self.location.open() as file:
             for first in range(0, count, step):
                 part = (min(step, count - first), *shape[1:])
                 data = file_bytes(file, start + first * slab, part[0] * slab)
@@ -39,9 +39,10 @@ class NpySource(Source):
         return values.T if self.fortran else values
 
 
-def open_npy(location: Location) -> NpySource:
+def open_npy(location: Location, variable: str | None, files: Files) -> NpySource:
     formats = np.lib.format
-    with reading(location.name), location.open() as file:
+    check_single(location.name, variable)
+    with location.open() as file:
         early = formats.read_magic(file) == (1, 0)
         header = formats.read_array_header_1_0 if early else formats.read_array_header_2_0
         (shape, fortran, dtype), offset = header(file), file.tell()
@@ -52,7 +53,9 @@ def open_npy(location: Location) -> NpySource:
         shape=shape,
         dtype=dtype,
         chunk_bytes=2**23,
+        fastest_axis=0 if fortran else -1,
         location=location,
+        files=files,
         offset=offset,
         fortran=fortran,
     )

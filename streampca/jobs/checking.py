@@ -1,0 +1,107 @@
+"""Holding records against their sources: what earlier jobs read, and what this job has read."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+
+from streampca.engine.division import Needs, divide
+from streampca.engine.graph import Runner
+from streampca.engine.machine import Machine
+from streampca.errors import InputError
+from streampca.sources.checksum import Checksum
+from streampca.sources.digests import WRAP, block_digest
+from streampca.sources.part import Part
+from streampca.sources.receipt import changed
+from streampca.sources.rows import Rows
+from streampca.storage import record
+from streampca.storage.checkpoints import Checkpoints, digest
+from streampca.storage.fit import Fit
+from streampca.storage.outputs import HIDDEN, Outputs
+from streampca.storage.record import Record, Stretch
+
+
+@dataclass
+class Checker:
+    """It remembers the content that it found under each listing, beside the `outputs`.
+
+    So a source that was copied or touched is read once, and not by every job from then on.
+    """
+
+    machine: Machine
+    outputs: Outputs | None = None
+    _found: dict[str, str] = field(default_factory=dict)
+    _remembered: dict[str, str] | None = None
+
+    def verified(self, held: Record, rows: Rows, forget: bool = False) -> Record:
+        """As `record.verified`."""
+        try:
+            return record.verified(held, rows, self._content, forget)
+        finally:
+            memory = self._memory
+            if memory is not None and self._found.keys() - (self._remembered or {}).keys():
+                memory.save("contents", self._found)
+                self._remembered = (self._remembered or {}) | self._found
+
+    def confirmed(self, rows: Rows, *records: Record | None) -> list[Record | None]:
+        """Before a commit: list the sources again, and fail unless they hold what was read."""
+        if not rows.is_trackable:
+            return list(records)
+        fresh = rows.reopened()
+        try:
+            return [each and self.verified(each, fresh) for each in records]
+        except InputError as error:
+            if self.outputs is not None:
+                self.outputs.discard()  # Checkpoints may hold some of each version of the rows.
+            raise changed(rows.name, "has been given other values") from error
+
+    def confirmed_fit(self, fit: Fit, rows: Rows) -> Fit:
+        [held] = self.confirmed(rows, fit.record)
+        return replace(fit, record=held)
+
+    @property
+    def _memory(self) -> Checkpoints | None:
+        if self.outputs is None:
+            return None
+        return Checkpoints(self.outputs.folder / HIDDEN / "checked", " ".join(self.outputs.names))
+
+    def _content(self, part: Part, stretch: Stretch) -> str:
+        checksum = Checksum.parse(stretch.content)
+        order = checksum.order if checksum else None
+        key = digest(replace(stretch, content=order, opening=()))
+        if self._remembered is None:
+            self._remembered = (self._memory and self._memory.load("contents")) or {}
+        unlisted = stretch.listing == record.UNLISTED
+        known = None if unlisted else self._found.get(key) or self._remembered.get(key)
+        if known is None:
+            # If workers have met other time stamps than we have, then ours are the ones that count.
+            machine = self.machine.here if unlisted else self.machine
+            only = replace(part, start=stretch.start, stop=stretch.stop, checksum_order=order)
+            known = _read_content(replace(only, positions=None), machine)
+        if not unlisted:
+            self._found[key] = known
+        return known
+
+
+def read_all(rows: Rows, machine: Machine, side: int = 0) -> None:
+    """A pass that leaves nothing but its receipt."""
+    division = divide(rows, machine, side, Needs())
+    Runner(rows, machine).fold(division, _nothing, _nothing, label="check")
+
+
+def _nothing(*_: object) -> None:
+    pass
+
+
+def _read_content(part: Part, machine: Machine) -> str:
+    rows = Rows([part])
+    division = divide(rows, machine, 0, Needs())
+    if part.checksum_order is None:  # Model format 1 has a digest.
+        spans = pairwise(division.cuts.tolist())
+        digests = (block_digest(rows.read(0, a, b), part.start + a, 0) for a, b in spans)
+        return f"{sum(digests) % WRAP:x}"
+    by_columns = division.decodes > 1 and rows.density is None and len(rows.edges(1)) > 2
+    read_all(rows, machine, int(by_columns))
+    if rows.receipt.restamped:
+        raise changed(rows.name, "was written again")
+    return str(rows.receipt.checksums[part.key(part.start, part.stop)])

@@ -1,0 +1,205 @@
+"""HDF5 files: plain datasets, and the .h5ad and NetCDF-4 files that are built on them.
+
+A file is open only while it is read, since each open one holds a descriptor and megabytes of cache.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from streampca.core.blocks import Block
+from streampca.errors import InputError, require
+from streampca.location import Location
+from streampca.sources.axes import Coordinate
+from streampca.sources.base import Box, Source
+from streampca.sources.choosing import choose
+from streampca.sources.failures import reading
+from streampca.sources.formats import anndata, cf
+from streampca.sources.packing import Packing
+from streampca.sources.receipt import Receipt
+from streampca.sources.snapshot import Files, among, cells_in, grid_of
+
+# HDF5 holds a chunk as stored, inflated in a buffer that grows by doubling, and unshuffled.
+_COPIES_OF_A_CHUNK = 4
+
+
+@dataclass(frozen=True)
+class _File:
+    """A file to open for each read, or an h5py group that the user holds open."""
+
+    location: Location | None
+    group: Any = None
+
+    @contextmanager
+    def __call__(self) -> Iterator[Any]:
+        if self.location is None:
+            yield self.group
+            return
+        with ExitStack() as stack:
+            place = self.location
+            file = place.url if place.local else stack.enter_context(place.open())
+            # A read visits each chunk once, so a cache would only hold memory.
+            yield stack.enter_context(require("h5py", "hdf5").File(file, "r", rdcc_nbytes=0))
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class HDF5Source(Source):
+    opened: _File
+    key: str
+    written: np.ndarray | None  # The flat positions of the chunks stored, unless all are.
+    indexes: Sequence[str | None] = ()  # In an .h5ad file, the frame that labels each axis.
+
+    def values(self, box: Box) -> Block:
+        with self.opened() as root:
+            return root[self.key][box]
+
+    def stored(self, box: Box) -> np.ndarray | None:
+        if self.written is None:
+            return None
+        chunk = [int(length) for length in self.chunks or ()]
+        return among(self.written, grid_of(self.shape, chunk), cells_in(box, chunk))
+
+    def read_coordinates(self, axes: Sequence[int]) -> dict[str, Coordinate]:
+        if not self.indexes:
+            return {}
+        with reading(self.name), self.opened() as root:
+            return anndata.coordinates(root, self.indexes, axes)
+
+
+@dataclass(frozen=True)
+class _SparseArrays:
+    """The three arrays of a sparse matrix."""
+
+    opened: _File
+    key: str
+
+    def read(self, names: Sequence[str], span: slice, receipt: Receipt) -> list[np.ndarray]:
+        with self.opened() as root:
+            return [root[self.key][name][span] for name in names]
+
+
+def open_hdf5(location: Location, variable: str | None, files: Files) -> Source:
+    opened = _File(location)
+    with opened() as root:
+        if not _is_netcdf(root):
+            return _from_root(root, variable, location.name, opened, files)
+    from streampca.sources.formats.netcdf import open_netcdf
+
+    return open_netcdf(location, variable, files, is_classic=False)
+
+
+def from_h5py(node: Any, variable: str | None) -> Source:
+    """An open group or dataset that is not simply a file on disk, or is being written."""
+    if hasattr(node, "shape"):
+        return _from_dataset(node, "X", _File(None, node.file), None)
+    return _from_root(node, variable, "X", _File(None, node), None)
+
+
+def _is_netcdf(root: Any) -> bool:
+    if "_NCProperties" in root.attrs or "_nc3_strict" in root.attrs:
+        return True
+    # Libraries older than netCDF 4.4.1 marked only the dimensions.
+    nodes = (root.get(key) for key in ([] if anndata.is_anndata(root) else root))
+    return any(node is not None and "_Netcdf4Dimid" in node.attrs for node in nodes)
+
+
+def _from_root(
+    root: Any, variable: str | None, name: str, opened: _File, files: Files | None
+) -> Source:
+    if anndata.is_anndata(root):
+        variable = anndata.choose_matrix(root, variable, name)
+    elif variable is None or not anndata.is_matrix(root.get(variable)):
+        variable = choose(name, _candidates(root), variable)
+    variable = variable.strip("/")
+    node, name = root[variable], f"{name}/{variable}"
+    indexes = anndata.indexes_of(root, variable)
+    if anndata.is_sparse(node):
+        arrays = _SparseArrays(opened, node.name)
+        source: Source = anndata.from_sparse(node, name, arrays, opened, indexes)
+        source = replace(source, files=files)
+    else:
+        source = replace(_from_dataset(node, name, opened, files), key=variable, indexes=indexes)
+    if indexes:
+        source = replace(source, dims=anndata.dims_of(indexes), quantity=variable)
+    return replace(source, location=opened.location, variable=variable)
+
+
+def _candidates(root: Any) -> list[str]:
+    arrays: dict[str, Any] = {}
+
+    def note(key: str) -> None:
+        node = root.get(key)
+        if hasattr(node, "shape"):
+            arrays[key] = (node.ndim, node.dtype, node.attrs)
+        elif node is not None and anndata.is_sparse(node):
+            arrays[key] = (2, node["data"].dtype, {})
+
+    root.visit(note)
+    # A link into another file is a candidate too. A link within this one is only another name.
+    external = require("h5py", "hdf5").ExternalLink
+    root.visititems_links(lambda key, link: note(key) if isinstance(link, external) else None)
+    return cf.candidates(arrays)
+
+
+def _from_dataset(dataset: Any, name: str, opened: _File, files: Files | None) -> HDF5Source:
+    members = _members(dataset, name)
+    if files is not None:
+        own = files.versions[0][0]
+        if own.local:  # The dataset itself may be behind an external link.
+            members.append(Location.of(dataset.file.filename))
+        files = files.plus(member for member in dict.fromkeys(members) if member != own)
+    chunks, written = dataset.chunks, None
+    if chunks and dataset.id.get_num_chunks() < math.prod(grid_of(dataset.shape, chunks)):
+        corners: list[tuple[int, ...]] = []
+        dataset.id.chunk_iter(lambda info: corners.append(info.chunk_offset))
+        cells = np.reshape(corners, (-1, dataset.ndim)).astype(np.int64) // chunks
+        written = np.sort(np.ravel_multi_index(tuple(cells.T), grid_of(dataset.shape, chunks)))
+    elif dataset.size and not (dataset.is_virtual or dataset.id.get_storage_size()):
+        chunks, written = dataset.shape, np.zeros(0, np.int64)
+    chunk_bytes = math.prod(dataset.chunks or (0,)) * dataset.dtype.itemsize
+    return HDF5Source(
+        name=name,
+        shape=dataset.shape or (),
+        dtype=dataset.dtype,
+        packing=Packing.of(dataset.attrs, dataset.dtype),
+        attrs=cf.description(dataset.attrs),
+        unwritten=None if written is None else "error",
+        chunks=chunks,
+        chunk_bytes=_COPIES_OF_A_CHUNK * chunk_bytes,
+        files=files,
+        opened=opened,
+        key=dataset.name,
+        written=written,
+    )
+
+
+def _members(dataset: Any, name: str) -> list[Location]:
+    """The other files that hold a dataset's values. HDF5 would read a lost one as fill values."""
+    members = [Location.of(path) for path, _, _ in dataset.external or ()]
+    mappings = dataset.virtual_sources() if dataset.is_virtual else ()
+    for file, key in dict.fromkeys((each.file_name, each.dset_name) for each in mappings):
+        if "%b" in file + key:
+            continue  # A pattern, for which the dataset is as long as the files that are there.
+        # The places where HDF5 looks, in its order.
+        home = os.path.dirname(dataset.file.filename)
+        folders = [*os.environ.get("HDF5_VDS_PREFIX", "").split(os.pathsep), home, os.curdir]
+        relative = os.path.basename(file) if os.path.isabs(file) else file
+        places = [file] if os.path.isabs(file) else []
+        places += [os.path.join(f.replace("${ORIGIN}", home), relative) for f in folders if f]
+        found = [each for each in map(Location.of, places) if file != "." and each.version()]
+        member = _File(found[0]) if found else _File(None, dataset.file if file == "." else {})
+        with member() as root:
+            if key not in root:
+                raise InputError(
+                    f"{name} is a virtual dataset, and its part {key!r} in {file} is absent. "
+                    "Restore that file beside it."
+                )
+            members += found[:1] + _members(root[key], name)
+    return members

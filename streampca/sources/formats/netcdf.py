@@ -1,0 +1,213 @@
+"""NetCDF files, with the values missing that netCDF4 masks.
+
+A file is open only while it is read, since each open one holds a descriptor and megabytes of cache.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from streampca.core.blocks import Block
+from streampca.errors import require
+from streampca.location import Location, Version
+from streampca.sources.axes import Coordinate
+from streampca.sources.base import Box, Source
+from streampca.sources.choosing import choose
+from streampca.sources.failures import damaged, reading
+from streampca.sources.formats import cf
+from streampca.sources.formats.arrays import as_block
+from streampca.sources.packing import Packing
+from streampca.sources.receipt import Receipt
+from streampca.sources.snapshot import Files
+
+# HDF5 holds a chunk as stored, inflated in a buffer that grows by doubling, and unshuffled.
+_COPIES_OF_A_CHUNK = 4
+_SCALING = ("scale_factor", "add_offset")
+
+
+def _library_lock() -> Any:
+    """The C library is not safe for threads, so we take turns with xarray's readers too."""
+    return require("xarray.backends.locks", "xarray").NETCDFC_LOCK
+
+
+@dataclass(frozen=True)
+class _File:
+    location: Location
+    version: Version
+    is_classic: bool  # NetCDF-3, and not HDF5.
+
+    @contextmanager
+    def opened(self) -> Iterator[Any]:
+        """netCDF4's Dataset, giving the values as they are stored."""
+        if not self.location.local and not self.is_classic:
+            # netCDF4 reads only from paths. h5netcdf has its interface, and fetches what it needs.
+            library = require("h5netcdf.legacyapi", "xarray")
+            with self.location.open() as file, library.Dataset(file, "r") as dataset:
+                yield dataset
+            return
+        library = require("netCDF4", "xarray")
+        content = None if self.location.local else _downloaded(self.location, self.version)
+        path = self.location.url if content is None else "remote.nc"
+        with _library_lock(), library.Dataset(path, memory=content) as dataset:
+            dataset.set_auto_maskandscale(False)
+            dataset.set_auto_chartostring(False)
+            yield dataset
+
+
+@lru_cache(maxsize=1)
+def _downloaded(location: Location, version: Version) -> bytes:
+    return location.fs.cat_file(location.path)
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class NetCDFSource(Source):
+    file: _File
+    label_names: list[str]
+
+    def values(self, box: Box) -> Block:
+        with self.file.opened() as dataset:
+            variable = dataset[self.variable]
+            if self.chunks is not None and self.file.location.local:
+                variable.set_var_chunk_cache(size=0)  # A read visits each chunk once.
+            return np.asarray(variable[box])
+
+    def read_coordinates(self, axes: Sequence[int]) -> dict[str, Coordinate]:
+        assert self.dims and self.files
+        sizes, found = {self.dims[axis]: self.shape[axis] for axis in axes}, {}
+        # A new time stamp may pass: the job's check of the content covers the labels too.
+        held = self.files.held(Receipt(tolerant=True))
+        with held, reading(self.name), self.file.opened() as dataset:
+            folder = str(self.variable).rpartition("/")[0]
+            for name in self.label_names:
+                labels = _coordinate(dataset[folder] if folder else dataset, name, sizes)
+                if labels is not None:
+                    found[name] = labels
+        return found
+
+
+def _coordinate(group: Any, name: str, sizes: dict[str, int]) -> Coordinate | None:
+    """The labels of this name, here or in a group further out, if they vary only along `sizes`."""
+    while name not in group.variables:
+        if group.parent is None:
+            return None
+        group = group.parent
+    variable = group.variables[name]
+    is_text = variable.dtype == "S1" and variable.ndim > 0  # Its last axis runs along the letters.
+    dims = variable.dimensions[:-1] if is_text else variable.dimensions
+    if tuple(sizes.get(dim) for dim in dims) != variable.shape[: len(dims)]:
+        return None
+    values = np.asarray(variable[...])
+    if is_text:
+        values = np.ascontiguousarray(values).view(f"S{values.shape[-1]}")[..., 0]
+    return Coordinate.of(dims, values, _attrs(variable))
+
+
+def open_netcdf(location: Location, variable: str | None, files: Files, is_classic: bool) -> Source:
+    version = files.versions[0][1]
+    file = _File(location, version, is_classic)
+    with file.opened() as dataset:
+        if is_classic and version.size is not None and version.size < _least_size(dataset):
+            # The library would read zeros past the end.
+            raise damaged(location.name, "it is cut short of what its header declares")
+        arrays = dict(_variables(dataset))
+        if variable is None or variable.strip("/") not in arrays:
+            facts = {key: (each.ndim, each.dtype, _attrs(each)) for key, each in arrays.items()}
+            variable = choose(location.name, cf.candidates(facts), variable)
+        variable = variable.strip("/")
+        array = arrays[variable]
+        attrs, dtype, chunking = _attrs(array), np.dtype(array.dtype), array.chunking()
+        shape, dims = tuple(array.shape), tuple(array.dimensions)
+        if "_FillValue" not in attrs:
+            attrs["_FillValue"] = _default_fill(array, dtype, file, variable)
+    chunks = None if chunking in (None, "contiguous") else tuple(chunking)
+    whole_file = version.size or 0 if is_classic and not location.local else 0
+    return NetCDFSource(
+        name=location.name,
+        shape=shape,
+        dtype=dtype,
+        dims=dims if len(set(dims)) == len(dims) else tuple(f"dim_{i}" for i in range(len(dims))),
+        packing=Packing.of(attrs, dtype, with_range=True),
+        quantity=cf.quantity(variable),
+        attrs=cf.description(attrs),
+        chunks=chunks,
+        chunk_bytes=_COPIES_OF_A_CHUNK * math.prod(chunks or (0,)) * dtype.itemsize + whole_file,
+        location=location,
+        variable=variable,
+        files=files,
+        file=file,
+        label_names=cf.label_names(dims, attrs),
+    )
+
+
+def _variables(group: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, variable in group.variables.items():
+        yield prefix + name, variable
+    for name, inner in group.groups.items():
+        yield from _variables(inner, f"{prefix}{name}/")
+
+
+def _attrs(node: Any) -> dict[str, Any]:
+    return {key: node.getncattr(key) for key in node.ncattrs()}
+
+
+def _default_fill(array: Any, dtype: np.dtype, file: _File, key: str) -> Any:
+    """What marks a value that was never written, in a variable that does not say."""
+    if dtype.kind not in "iuf":
+        return None
+    fill = dtype.type(require("netCDF4", "xarray").default_fillvals[dtype.str[1:]])
+    if dtype.itemsize > 1 or file.is_classic:
+        return fill
+    # Bytes have no value to spare, so theirs counts only if the file was filled with it.
+    if file.location.local:
+        return None if array.get_fill_value() is None else fill
+    with file.location.open() as content, require("h5py", "xarray").File(content) as plain:
+        return fill if plain[key].fillvalue == fill else None
+
+
+def _least_size(dataset: Any) -> int:
+    """The bytes of a NetCDF-3 file, by its specification. A writer may leave room besides."""
+    count = 8 if dataset.data_model == "NETCDF3_64BIT_DATA" else 4
+    offset = 4 if dataset.data_model == "NETCDF3_CLASSIC" else 8
+    tag = 4
+
+    def counted(size: int) -> int:
+        return count + size + -size % 4
+
+    def attributes(node: Any) -> int:
+        size = tag + count
+        for key, value in _attrs(node).items():
+            length = len(value) if isinstance(value, str | bytes) else np.asarray(value).nbytes
+            size += counted(len(key)) + tag + counted(length)
+        return size
+
+    size = tag + count + 2 * (tag + count) + attributes(dataset)
+    size += sum(counted(len(name)) + count for name in dataset.dimensions)
+    for name, variable in dataset.variables.items():
+        size += counted(len(name)) + count * (2 + variable.ndim) + attributes(variable)
+        size += tag + offset + math.prod(variable.shape) * variable.dtype.itemsize
+    return size
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class _OpenVariable(Source):
+    array: Any
+
+    def values(self, box: Box) -> Block:
+        with _library_lock():
+            return as_block(self.array[box]).astype(self.dtype, copy=False)
+
+
+def from_variable(array: Any) -> Source:
+    """A netCDF4.Variable, with the values and the mask that it gives itself."""
+    first = array[(slice(1),) * array.ndim]
+    # One value can be masked and stay unscaled, so the attributes have a say in the dtype.
+    scales = [np.asarray(value) for key, value in _attrs(array).items() if key in _SCALING]
+    dtype = np.result_type(first.dtype, np.float32, *scales)
+    return _OpenVariable(name="X", shape=array.shape, dtype=dtype, resident=True, array=array)

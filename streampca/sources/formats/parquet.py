@@ -1,0 +1,189 @@
+"""Parquet files, and the folders in which some of them make one table."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from streampca.core.blocks import Block
+from streampca.errors import InputError, require
+from streampca.location import Location
+from streampca.sources.axes import Coordinate
+from streampca.sources.base import Box, Source
+from streampca.sources.choosing import choose
+from streampca.sources.formats.tables import Column, Table
+from streampca.sources.snapshot import Files
+
+MAGIC = b"PAR1"
+# A column being read holds a page as stored, the page decoded, and a dictionary, of 1 MB each.
+_COLUMNS_AT_ONCE = 16
+_BYTES_OF_A_COLUMN = 3 * 2**20
+# Values decoded at a time, so that memory is bounded even if the file is one huge row group.
+_BATCH_VALUES = 2**20
+# A footer in memory, as a multiple of its size in the file.
+_FOOTER_GROWTH = 12
+# The folders in which table formats record which of their files are still part of the table.
+_LOGS = {
+    "_delta_log": "a Delta table",
+    ".hoodie": "a Hudi table",
+    "_spark_metadata": "the output of a Spark stream",
+}
+
+
+def table_files(folder: Location) -> list[str]:
+    """The paths of the Parquet files that pyarrow, and so pandas, takes a folder's table to be."""
+    check_no_log(folder)
+    pyarrow, dataset = require("pyarrow", "parquet"), require("pyarrow.dataset", "parquet")
+    store = None if folder.local else folder.fs
+    # With a schema given, no file is opened yet.
+    paths = dataset.dataset(folder.path, pyarrow.schema([]), "parquet", filesystem=store).files
+    names = [path[len(folder.path) :].strip("/") for path in paths]
+    return [name for name in names if _is_part(folder / name)]
+
+
+def _is_part(file: Location) -> bool:
+    """A README or a checksum may lie beside the table, and Hive's files have no suffix."""
+    if file.base.endswith((".parquet", ".parq", ".pq")):
+        return True  # If it is damaged, opening it will say so.
+    with file.open() as content:
+        return content.read(len(MAGIC)) == MAGIC
+
+
+def check_no_log(folder: Location) -> None:
+    """Refuse a table whose files alone do not say which rows it has."""
+    kinds = [kind for name, kind in _LOGS.items() if (folder / name).is_folder()]
+    for top in (folder, folder.parent) if folder.base == "data" else (folder,):
+        if any(name.endswith(".metadata.json") for name in (top / "metadata").entries()):
+            kinds.append("an Iceberg table")
+    if kinds:
+        raise InputError(
+            f"{folder} is {kinds[0]}, whose files may hold rows that were deleted or replaced. "
+            "Read it with its own library and write it as plain Parquet, or list its live files."
+        )
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class ParquetSource(Source):
+    location: Location
+    table: Table
+
+    def values(self, box: Box) -> Block:
+        rows, features = box
+        table, usable = self.table, self.table.usable
+        wanted = [i for i in usable if _overlap(table.spans[i], features)]
+        values = table.empty(rows.stop - rows.start)
+        with _opened(self.location) as file:
+            for first in range(0, len(wanted), _COLUMNS_AT_ONCE):
+                some = wanted[first : first + _COLUMNS_AT_ONCE]
+                for row, batch in self._batches(file, some, rows):
+                    out = values[row - rows.start :][: len(batch)]
+                    for i in some:
+                        column = table.columns[i]
+                        self._copy(column, batch.column(column.name), out[:, table.spans[i]], row)
+        return values[:, features]
+
+    def _batches(self, file: Any, columns: list[int], rows: slice) -> Iterator[tuple[int, Any]]:
+        """These rows of some columns, each batch with the number of its first row."""
+        names = [self.table.columns[i].name for i in columns]
+        size = max(_BATCH_VALUES // sum(self.table.columns[i].width for i in columns), 64)
+        for group, (first, last) in enumerate(itertools.pairwise(_group_starts(file))):
+            if not _overlap(slice(first, last), rows):
+                continue
+            for batch in file.iter_batches(size, [group], names, use_threads=False):
+                low, high = max(first, rows.start), min(first + len(batch), rows.stop)
+                if low < high:
+                    yield low, batch.slice(low - first, high - low)
+                first += len(batch)
+                if first >= rows.stop:
+                    break
+
+    def _copy(self, column: Column, array: Any, out: np.ndarray, row: int) -> None:
+        there: Any = slice(None)
+        if column.holds_vectors:
+            if array.null_count:
+                out[:] = np.nan
+                there = array.is_valid().to_numpy(zero_copy_only=False)
+            lengths = array.value_lengths().fill_null(column.length).to_numpy()
+            column.check_lengths(lengths, self.name, row)
+            array = array.flatten()
+        if array.null_count or _numpy_dtype(array.type) is None:
+            array = array.cast("float64", safe=False)
+        out[there] = array.to_numpy(zero_copy_only=False).reshape(-1, column.width)
+
+    def read_coordinates(self, axes: Sequence[int]) -> dict[str, Coordinate]:
+        return self.table.labels() if 1 in axes and self.shape[1] else {}
+
+
+def _overlap(a: slice, b: slice) -> bool:
+    return max(a.start, b.start) < min(a.stop, b.stop)
+
+
+@contextmanager
+def _opened(location: Location) -> Iterator[Any]:
+    parquet = require("pyarrow.parquet", "parquet")
+    with ExitStack() as stack:
+        file = location.url if location.local else stack.enter_context(location.open())
+        yield stack.enter_context(parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False))
+
+
+def _group_starts(file: Any) -> list[int]:
+    rows = (file.metadata.row_group(i).num_rows for i in range(file.num_row_groups))
+    return [0, *itertools.accumulate(rows)]
+
+
+def _numpy_dtype(kind: Any) -> np.dtype | None:
+    from pyarrow import types
+
+    if types.is_floating(kind):
+        return np.dtype(f"f{kind.byte_width}")
+    return np.dtype(str(kind)) if types.is_integer(kind) or types.is_boolean(kind) else None
+
+
+def open_parquet(location: Location, variable: str | None, files: Files) -> Source:
+    with _opened(location) as file:
+        schema = file.schema_arrow
+        index = (schema.pandas_metadata or {}).get("index_columns", [])
+        if variable is None:
+            fields = [field for field in schema if field.name not in index]
+        else:
+            fields = [schema.field(choose(location.name, schema.names, variable))]
+        table = Table([_column(file, field) for field in fields])
+        edges, footer = np.unique(_group_starts(file)), file.metadata.serialized_size
+    pages = min(len(table.usable), _COLUMNS_AT_ONCE) * _BYTES_OF_A_COLUMN
+    return ParquetSource(
+        name=location.name,
+        shape=(int(edges[-1]), table.width),
+        dtype=table.dtype,
+        chunks=(edges, max(table.width, 1)),
+        chunk_bytes=2**26 + pages + _FOOTER_GROWTH * footer,
+        fastest_axis=-1 if table.has_vectors else 0,
+        location=location,
+        variable=variable,
+        files=files,
+        table=table,
+        **table.facts(),
+    )
+
+
+def _column(file: Any, field: Any) -> Column:
+    from pyarrow import types
+
+    is_vector = hasattr(field.type, "value_type") and not types.is_dictionary(field.type)
+    kind = field.type.value_type if is_vector else field.type
+    dtype = np.dtype("f8") if types.is_decimal(kind) else _numpy_dtype(kind)
+    length = _vector_length(file, field) if is_vector and dtype is not None else None
+    return Column(field.name, dtype, str(field.type), length)
+
+
+def _vector_length(file: Any, field: Any) -> int:
+    if hasattr(field.type, "list_size"):
+        return field.type.list_size
+    for batch in file.iter_batches(64, columns=[field.name]) if file.metadata.num_rows else ():
+        for vector in batch.column(0).drop_null():
+            return len(vector)
+    return 0

@@ -1,0 +1,181 @@
+"""The stored objects of a Zarr array, chunks or shards: listing them, and fetching their bytes.
+
+Nothing here decodes, so a failure here is never a sign of damage. A zip file is the exception.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, Protocol
+
+from zarr.abc.store import RangeByteRequest, SuffixByteRequest
+from zarr.buffer import cpu, default_buffer_prototype
+from zarr.core.sync import sync
+from zarr.storage import ZipStore
+
+from streampca.location import Location, Version
+from streampca.sources.base import file_bytes
+from streampca.sources.failures import reading
+from streampca.sources.receipt import changed
+
+#: An object's key, and the bytes wanted: all, or a start and a size. Below 0 is from the end.
+Request = tuple[str, tuple[int, int] | None]
+#: The bytes, and the object's version as far as the reply showed it. None if the object is absent.
+Reply = tuple[memoryview, Version] | None
+
+_REQUESTS_AT_ONCE = 32
+# Each open one holds a descriptor and its table of contents, which is slow to read again.
+_OPEN_ZIP_FILES = 4
+
+
+class Objects(Protocol):
+    def listing(self) -> Iterator[tuple[str, Version]] | None:
+        """None if the store cannot be listed."""
+
+    def fetch(self, requests: Sequence[Request], with_tags: bool) -> Iterator[Reply]:
+        """`with_tags` asks for full versions, even where those cost a request more."""
+
+
+def _span(wanted: tuple[int, int] | None, size: int) -> tuple[int, int]:
+    start, length = wanted or (0, size)
+    start = max(size + start, 0) if start < 0 else start
+    return start, max(min(length, size - start), 0)
+
+
+@dataclass(frozen=True)
+class Folder:
+    """Files on a local disk, read without zarr's event loop."""
+
+    location: Location
+
+    def listing(self) -> Iterator[tuple[str, Version]]:
+        return self.location.versions()
+
+    def fetch(self, requests: Sequence[Request], with_tags: bool) -> Iterator[Reply]:
+        for key, wanted in requests:
+            try:
+                with open(f"{self.location.url}/{key}", "rb") as file:
+                    data = file_bytes(file, *_span(wanted, os.fstat(file.fileno()).st_size))
+                    # After the read, so that a write in the middle of it shows.
+                    reply = data, Version.of_status(os.fstat(file.fileno()))
+            except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+                reply = None
+            yield reply
+
+
+@dataclass(frozen=True)
+class Store:
+    """Any store of zarr's."""
+
+    store_path: Any
+    location: Location | None  # Where it is, if that is known.
+
+    def listing(self) -> Iterator[tuple[str, Version]] | None:
+        store, path = self.store_path.store, self.store_path.path
+        protocols = getattr(getattr(store, "fs", None), "protocol", ())
+        if "http" in protocols or not store.supports_listing:
+            return None
+        if self.location is not None:
+            return self.location.versions()
+        if isinstance(store, ZipStore):
+            return Zipped(Location.of(store.path), path).listing()
+        prefix = f"{path}/" if path else ""
+
+        async def keys() -> list[str]:
+            return [key async for key in store.list_prefix(prefix) if key.startswith(prefix)]
+
+        return ((key[len(prefix) :], Version(None, 0, "")) for key in sync(keys()))
+
+    def fetch(self, requests: Sequence[Request], with_tags: bool) -> Iterator[Reply]:
+        async def fetch_all(some: Sequence[Request]) -> list[Any]:
+            return await asyncio.gather(*(self._get(*request) for request in some))
+
+        place = self.location
+        for first in range(0, len(requests), _REQUESTS_AT_ONCE):
+            some = requests[first : first + _REQUESTS_AT_ONCE]
+            for (key, wanted), data in zip(some, sync(fetch_all(some)), strict=True):
+                if data is None:
+                    yield None
+                    continue
+                version: Version | None = Version(None if wanted else len(data), 0, "")
+                if place is not None and (place.local or (with_tags and not place.is_web)):
+                    version = (place / key).version()
+                yield version and (data.as_numpy_array().data, version)
+
+    async def _get(self, key: str, wanted: tuple[int, int] | None) -> Any:
+        request: Any = None
+        if wanted is not None:
+            start, size = wanted
+            request = (
+                SuffixByteRequest(size) if start < 0 else RangeByteRequest(start, start + size)
+            )
+        return await (self.store_path / key).get(default_buffer_prototype(), request)
+
+
+@dataclass(frozen=True)
+class Zipped:
+    """The entries of a local zip file below a path in it."""
+
+    location: Location
+    path: str
+
+    @property
+    def _prefix(self) -> str:
+        return f"{self.path}/" if self.path else ""
+
+    def listing(self) -> Iterator[tuple[str, Version]]:
+        for entry in zip_file(self.location).infolist():
+            if entry.filename.startswith(self._prefix):
+                yield entry.filename[len(self._prefix) :], _zip_version(entry)
+
+    def fetch(self, requests: Sequence[Request], with_tags: bool) -> Iterator[Reply]:
+        archive = zip_file(self.location)
+        for key, wanted in requests:
+            try:
+                entry = archive.getinfo(self._prefix + key)
+            except KeyError:
+                yield None
+                continue
+            start, size = _span(wanted, entry.file_size)
+            with reading(f"{key} in {self.location}", decoding=True), archive.open(entry) as file:
+                file.seek(start)
+                data = memoryview(file.read(size))
+            yield data, _zip_version(entry)
+
+
+def _zip_version(entry: zipfile.ZipInfo) -> Version:
+    return Version(entry.file_size, 1 + entry.CRC, str(entry.CRC))
+
+
+def zip_file(location: Location) -> zipfile.ZipFile:
+    version = location.version()
+    if version is None:
+        raise changed(location.name, "has gone")
+    return _open_zip(location.url, version, os.getpid())
+
+
+@lru_cache(maxsize=_OPEN_ZIP_FILES)
+def _open_zip(path: str, version: Version, process: int) -> zipfile.ZipFile:
+    """For each process anew, since a forked one would share its position in the file."""
+    return zipfile.ZipFile(path)
+
+
+@dataclass(frozen=True, eq=False)
+class ZipEntries(Mapping[str, Any]):
+    """A zip file for zarr to read metadata and labels from. Its ZipStore would stay open."""
+
+    location: Location
+
+    def __getitem__(self, key: str) -> Any:
+        return cpu.Buffer.from_bytes(zip_file(self.location).read(key))
+
+    def __iter__(self) -> Iterator[str]:
+        return (key for key in zip_file(self.location).namelist() if not key.endswith("/"))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)

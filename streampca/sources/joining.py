@@ -1,0 +1,135 @@
+"""Making one matrix of some sources: which axes are rows, and whether the features agree."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from streampca.errors import InputError
+from streampca.sources.alignment import align
+from streampca.sources.axes import Axes
+from streampca.sources.base import Source
+from streampca.sources.binding import columns_for
+from streampca.sources.part import Part
+from streampca.sources.rows import Rows
+
+# What the axes of maps are called.
+_MAP_DIMS = (
+    *("lat", "latitude", "nlat", "rlat", "y", "j", "south_north"),
+    *("lon", "longitude", "nlon", "rlon", "x", "i", "west_east"),
+)
+
+
+def for_new_model(sources: Sequence[Source], sample_axes: Any, columns: Any = None) -> Rows:
+    """The first source that has rows sets the features, and the others are aligned with it."""
+    first = Part.of(sources[0], sample_axes)
+
+    def sample_axes_of(source: Source) -> Any:
+        by_name = first.source.dims and set(first.dims(0)) < set(source.dims or ())
+        return first.dims(0) if by_name else sample_axes
+
+    parts = _parts(sources, sample_axes_of)
+    name, features = parts[0].source.name, parts[0].labels(1)
+    if not features.size:
+        raise InputError(
+            f"{name} has 0 feature(s) (shape={parts[0].source.shape}) while a minimum of 1 "
+            "is required."
+        )
+    if isinstance(sample_axes, int) and not sample_axes:
+        _check_not_maps(parts, features)
+    needed = columns_for(features, columns) if len(parts) > 1 else None
+    others = [_aligned(part, features, name, needed) for part in parts[1:]]
+    return Rows([parts[0].with_digest_of(features), *others], features)
+
+
+def for_model(
+    sources: Sequence[Source],
+    sample_axes_of: Callable[[Source], Any],
+    features: Axes,
+    needed: np.ndarray | None,
+    expecting: str,
+) -> Rows:
+    """Aligned with a model's `features`, of which only those `needed` must be there."""
+    parts = _parts(sources, sample_axes_of)
+    rows = Rows([_aligned(part, features, expecting, needed) for part in parts], features)
+    rows.check_usable(needed)
+    return rows
+
+
+def snapshot_of(rows: Rows, span: slice = slice(None)) -> Rows:
+    """List the sources, and keep the rows in `span`. Unwritten ones are refused here if known."""
+    if span != slice(None):
+        total = rows.shape[0]
+        start, stop, _ = span.indices(total)
+        if start >= stop:
+            raise InputError(f"`rows` selects no rows of the {total:,} that {rows.name} has.")
+        rows = rows.take([(start, stop)])
+    for part in rows.parts:
+        if part.source.snapshot is not None and part.source.unwritten == "error":
+            part.unwritten.check(part.start, part.stop)
+    return rows
+
+
+def _parts(sources: Sequence[Source], sample_axes_of: Callable[[Source], Any]) -> list[Part]:
+    parts, offset, seen = [], 0, set()
+    for source in sources:
+        identity = source.identity
+        if identity is not None and identity in seen:
+            raise InputError(f"{source.name} is given twice, so its rows would count twice.")
+        seen.add(identity)
+        part = Part.of(source, sample_axes_of(source))
+        parts.append(replace(part, offset=offset) if offset else part)
+        offset += part.stop
+    # A file without rows may not even know how long its vectors are.
+    return [part for part in parts if part.stop] or parts[:1]
+
+
+def _aligned(part: Part, features: Axes, expecting: str, needed: np.ndarray | None) -> Part:
+    own = part.labels(1)
+    part = part.with_digest_of(own)
+    if part.source.chosen:  # The user has said that this variable is the one.
+        own = replace(own, variable=None)
+    positions = align(own, features, part.source.name, expecting, needed)
+    return part if positions is None else replace(part, positions=positions)
+
+
+def _check_not_maps(parts: Sequence[Part], features: Axes) -> None:
+    """By default the first axis is the rows, which nobody means if a whole file is one sample."""
+    source = parts[0].source
+    if source.dims and (_cuts_a_map(parts[0], features) or _are_time_steps(parts)):
+        dim = source.dims[0]
+        raise InputError(
+            f"The first axis of {source.name} is {dim}, so each row would be a slice of one map "
+            "or time step. Name the axes that index samples with `sample_axes`, as in "
+            f"`sample_axes={dim!r}` if that is meant. If each file is one sample, join them along "
+            "a new first axis, as xarray.open_mfdataset does with combine='nested'."
+        )
+
+
+def _cuts_a_map(part: Part, features: Axes) -> bool:
+    """Whether latitude and longitude vary both along the rows and along the features."""
+    dims = part.source.dims or ()
+    if not any(dim.lower() in _MAP_DIMS for dim in dims[:1]):
+        return False  # Its labels may be many, so they are not read without cause.
+    coords = part.source.coordinates(range(len(dims)))
+    whole = Axes(part.source.shape, dims, coords, True)
+    keys = [whole.horizontal(direction) for direction in ("latitude", "longitude")]
+    spanned = {dim for key in keys if key for dim in coords[key].dims}
+    return dims[0] in spanned and bool(spanned & set(features.dims))
+
+
+def _are_time_steps(parts: Sequence[Part]) -> bool:
+    """Whether each file has one date, and the same labels down its first axis."""
+    if len(parts) < 2 or parts[0].shape(0) != parts[1].shape(0) or parts[0].stop == 1:
+        return False
+    first, second = (part.labels(0) for part in parts[:2])
+    if not any(labels.is_time and not labels.dims for labels in first.coords.values()):
+        return False
+    ours, theirs = first.index(0), second.index(0)
+    if ours is None or theirs is None:
+        return first.dims[0].lower() in _MAP_DIMS
+    is_time = ours.is_time or ours.attrs.get("standard_name") == "forecast_period"
+    return not is_time and np.array_equal(ours.values, theirs.values)
