@@ -80,13 +80,12 @@ def test_pipelines_searches_and_pandas_output():
     assert scores.index.equals(x.index)
 
 
-def test_columns_in_another_order_are_refused_by_name():
+def test_columns_go_by_name():
     x = pd.DataFrame(sample(50, 3), columns=list("abc"))
-    pca = IncrementalPCA(2).fit(x)
+    pca = IncrementalPCA(2).fit(x[:30]).partial_fit(x[30:][list("cba")])
     assert list(pca.feature_names_in_) == list("abc")
-    for method in (pca.transform, pca.partial_fit):
-        with pytest.raises(InputError, match="'c', 'b', 'a' in place of 'a', 'b', 'c'"):
-            method(x[list("cba")])
+    assert_agrees(pca, batch_pca(x))
+    np.testing.assert_allclose(pca.transform(x[list("cab")]), pca.transform(x), atol=1e-12)
     with pytest.raises(InputError, match="lacks 'c' and adds 'z'"):
         pca.transform(x.rename(columns={"c": "z"}))
 

@@ -109,8 +109,7 @@ def test_xarray_in_gives_xarray_out(sea, lazy):
         sample_axes="time", feature_weights=np.sqrt(np.cos(np.radians(sea.lat)))
     )
     assert_agrees(by_name.fit(data), reference, features=wet)
-    with pytest.raises(InputError, match="lat of X runs -30.0 to 70.0"):
-        pca.transform(data.sortby("lat"))
+    xr.testing.assert_allclose(pca.transform(data.sortby("lat")), scores)
 
 
 def test_files_with_their_own_time_origins_join(cli, sea):
@@ -344,7 +343,7 @@ def test_labelled_weights_go_by_their_labels(sea):
     np.testing.assert_array_equal(
         IncrementalPCA(2, feature_weights=weights[::-1]).fit(sea).components_, expected
     )
-    with pytest.raises(InputError, match="Put it on that grid"):
+    with pytest.raises(InputError, match="lat labels of `feature_weights`.* lacks '70'"):
         IncrementalPCA(2, feature_weights=weights[1:]).fit(sea)
     with pytest.raises(InputError, match=r"shape \(5, 4\)"):
         IncrementalPCA(sample_axes=(0, 1)).fit(np.ones((4, 5, 3)), sample_weight=np.ones((5, 4)))
@@ -355,8 +354,8 @@ def test_labelled_weights_go_by_their_labels(sea):
 
 def test_numbered_columns_are_not_taken_by_position_either():
     frame = pd.DataFrame(sample(30, 3))
-    with pytest.raises(InputError, match="same order"):
-        IncrementalPCA().fit(frame).transform(frame[[2, 1, 0]])
+    pca = IncrementalPCA().fit(frame)
+    np.testing.assert_allclose(pca.transform(frame[[2, 1, 0]]), pca.transform(frame), atol=1e-12)
 
 
 def test_sparse_rows_of_low_rank_leave_null_components():

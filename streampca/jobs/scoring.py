@@ -230,10 +230,9 @@ def open_scores(path: Any, model: Model, span: slice) -> Rows:
     source, *others = open_sources(path)
     if others:
         raise InputError(f"{source.name} is one of {len(others) + 1:,} files. Give one of scores.")
-    group = getattr(source, "group", None)
-    if group is not None and (theirs := group.attrs.get("model_id", model.id)) != model.id:
+    if source.model_id not in (None, model.id):
         raise InputError(
-            f"{source.name} was made by model {theirs}, not by this one ({model.id}). "
+            f"{source.name} was made by model {source.model_id}, not by this one ({model.id}). "
             "Give that model, or project the data again."
         )
     if source.shape[-1] != len(model.variances):

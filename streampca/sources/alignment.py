@@ -45,7 +45,7 @@ class _Alignment:
 
     def positions(self, needed: np.ndarray | None) -> np.ndarray | None:
         self._check_quantity()
-        if self._is_same_grid():
+        if self.given.is_copy_of(self.wanted):  # The usual case, which takes microseconds.
             return None
         size = self.wanted.size
         needed = np.arange(size) if needed is None else needed
@@ -71,19 +71,6 @@ class _Alignment:
                 f"{self.name} is in {theirs!r}, but {self.expecting} is expecting {ours!r}. "
                 f"Convert its values if need be, and set its units attribute to {ours!r}."
             )
-
-    def _is_same_grid(self) -> bool:
-        """The usual case, which takes microseconds."""
-        given, wanted = self.given, self.wanted
-        if (given.shape, given.dims) != (wanted.shape, wanted.dims):
-            return False
-        pairs = [(given.coords.get(key), labels) for key, labels in wanted.coords.items()]
-        return all(
-            theirs is not None
-            and (theirs.dims, theirs.meaning) == (ours.dims, ours.meaning)
-            and np.array_equal(theirs.values, ours.values)
-            for theirs, ours in pairs
-        )
 
     def _partners(self) -> dict[int, int] | None:
         """The given axis for each wanted one. None if one side is the other flattened."""

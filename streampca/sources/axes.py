@@ -126,6 +126,13 @@ class Axes:
         labels = self.coords.get(self.dims[axis])
         return labels if labels is not None and labels.dims == (self.dims[axis],) else None
 
+    def is_copy_of(self, other: Axes) -> bool:
+        """Whether these are the other's axes, and have each of its labels exactly."""
+        if (self.shape, self.dims) != (other.shape, other.dims):
+            return False
+        coords = self.coords
+        return all(key in coords and _is_copy(coords[key], c) for key, c in other.coords.items())
+
     def spread(self, values: np.ndarray, dims: Sequence[str]) -> np.ndarray:
         """Values along some of these axes, repeated along the others and flattened."""
         values = values.transpose([dims.index(dim) for dim in self.dims if dim in dims])
@@ -226,7 +233,8 @@ def concatenated(pieces: Sequence[Axes]) -> Axes:
 def _is_copy(a: Coordinate, b: Coordinate) -> bool:
     # A map projection is all in its attributes.
     same_meaning = a.meaning == b.meaning if a.dims else a.attrs == b.attrs
-    return same_meaning and np.array_equal(a.values, b.values)
+    with_nan = a.values.dtype.kind == b.values.dtype.kind == "f"
+    return a.dims == b.dims and same_meaning and np.array_equal(a.values, b.values, with_nan)
 
 
 def _joined(parts: Sequence[Coordinate], dim: str) -> Coordinate:

@@ -37,6 +37,7 @@ class Source:
     packing: Packing | None = None
     quantity: str | None = None  # What they are of, where names say that: "sst", "layers/log".
     attrs: dict[str, Any] = field(default_factory=dict)  # Their units, and so on.
+    model_id: str | None = None  # Of the model that made them, if they are an output of ours.
     unusable: dict[int, str] = field(default_factory=dict)  # Columns that are not numbers.
     doubtful: tuple[int, ...] = ()  # Columns that may not be meant as features, such as an id.
     unwritten: str | None = None  # What rows without a stored chunk mean, if there can be any.
@@ -116,6 +117,11 @@ class Source:
         if (unwritten, chosen) == (self.unwritten, self.chosen):
             return self
         return replace(self, unwritten=unwritten, chosen=chosen)
+
+    @property
+    def meaning(self) -> tuple[Any, ...]:
+        """What a job goes by when it opens a source, besides the shape and the labels."""
+        return self.dtype, self.dims, self.packing, self.quantity, self.attrs, self.model_id
 
     @property
     def identity(self) -> str | None:

@@ -102,6 +102,8 @@ class Part:
             )
             if not others_same or shape[lead] < old.shape[lead]:
                 raise changed(old.name, f"has gone from shape {old.shape} to {shape}")
+            if new.source.meaning != old.meaning:
+                raise changed(old.name, "has been replaced")
             return new.with_digest_of(new.labels(1))
         except (InputError, FileNotFoundError) as error:
             raise changed(old.name, "has gone or been cut short") from error

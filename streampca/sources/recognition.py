@@ -118,7 +118,7 @@ def _by_library(data: Any, variable: str | None) -> Source | None:
         return _format("anndata").from_object(data, variable, open_path)
     if "h5py" in libraries:
         return _from_h5py(data, variable)
-    if "netCDF4" in libraries and hasattr(data, "variables"):
+    if "netCDF4" in libraries and hasattr(type(data), "variables"):
         return open_path(data.filepath(), _joined(data.path, variable))
     if "netCDF4" in libraries:
         check_single("X", variable)

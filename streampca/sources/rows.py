@@ -20,7 +20,7 @@ from streampca.errors import InputError
 from streampca.sources.axes import Axes, concatenated
 from streampca.sources.base import distinct
 from streampca.sources.part import Part
-from streampca.sources.receipt import Receipt
+from streampca.sources.receipt import Receipt, changed
 
 
 class Rows:
@@ -86,7 +86,12 @@ class Rows:
             if id(part.source) not in fresh:
                 fresh[id(part.source)] = part.reopened()
         parts = [replace(fresh[id(p.source)], start=p.start, stop=p.stop) for p in self.parts]
-        return Rows(parts, self._features)
+        rows = Rows(parts, self._features)
+        # Values read under a new time stamp belong with the labels of that time.
+        labelled = self.receipt.restamped and "samples" in vars(self)
+        if labelled and not rows.samples.is_copy_of(self.samples):
+            raise changed(self.name, "has been given other labels")
+        return rows
 
     @cached_property
     def is_trackable(self) -> bool:

@@ -124,10 +124,10 @@ def open_netcdf(location: Location, variable: str | None, files: Files, is_class
         array = arrays[variable]
         attrs, dtype, chunking = _attrs(array), np.dtype(array.dtype), array.chunking()
         shape, dims = tuple(array.shape), tuple(array.dimensions)
-        if "_FillValue" not in attrs:
-            attrs["_FillValue"] = _default_fill(array, dtype, file, variable)
+    if "_FillValue" not in attrs:
+        attrs["_FillValue"] = _default_fill(dtype)
     chunks = None if chunking in (None, "contiguous") else tuple(chunking)
-    whole_file = version.size or 0 if is_classic and not location.local else 0
+    whole_file = (version.size or 0) if is_classic and not location.local else 0
     return NetCDFSource(
         name=location.name,
         shape=shape,
@@ -157,18 +157,11 @@ def _attrs(node: Any) -> dict[str, Any]:
     return {key: node.getncattr(key) for key in node.ncattrs()}
 
 
-def _default_fill(array: Any, dtype: np.dtype, file: _File, key: str) -> Any:
+def _default_fill(dtype: np.dtype) -> Any:
     """What marks a value that was never written, in a variable that does not say."""
-    if dtype.kind not in "iuf":
+    if dtype.kind not in "iuf" or dtype.itemsize == 1:  # Bytes have no value to spare.
         return None
-    fill = dtype.type(require("netCDF4", "xarray").default_fillvals[dtype.str[1:]])
-    if dtype.itemsize > 1 or file.is_classic:
-        return fill
-    # Bytes have no value to spare, so theirs counts only if the file was filled with it.
-    if file.location.local:
-        return None if array.get_fill_value() is None else fill
-    with file.location.open() as content, require("h5py", "xarray").File(content) as plain:
-        return fill if plain[key].fillvalue == fill else None
+    return dtype.type(require("netCDF4", "xarray").default_fillvals[dtype.str[1:]])
 
 
 def _least_size(dataset: Any) -> int:

@@ -134,7 +134,10 @@ class Zipped:
                 yield entry.filename[len(self._prefix) :], _zip_version(entry)
 
     def fetch(self, requests: Sequence[Request], with_tags: bool) -> Iterator[Reply]:
-        archive = zip_file(self.location)
+        try:
+            archive = zip_file(self.location)
+        except zipfile.BadZipFile as error:
+            raise changed(self.location.name, "has been cut short") from error
         for key, wanted in requests:
             try:
                 entry = archive.getinfo(self._prefix + key)

@@ -146,7 +146,8 @@ def from_node(node: Any, variable: str | None, location: Location | None = None)
     elif source.dims:
         source = replace(source, quantity=cf.quantity(key))
     reopen = partial(_reopen, start.store_path, variable, location)
-    return replace(source, location=location, variable=variable, reopen=reopen)
+    model_id = None if group is None else group.attrs.get("model_id")
+    return replace(source, location=location, variable=variable, reopen=reopen, model_id=model_id)
 
 
 def _reopen(store_path: Any, variable: str | None, location: Location | None) -> Source:
