@@ -164,10 +164,6 @@ class Location:
             return open(self.url, mode)
         return self.fs.open(self.path, mode, block_size=_READ_AHEAD if mode == "rb" else None)
 
-    def remove(self) -> None:
-        if self.exists():
-            self.fs.rm(self.path, recursive=True)
-
     def entries(self) -> list[str]:
         """The names in this folder, hidden ones aside."""
         paths = self.fs.ls(self.path, detail=False) if self.is_folder() else []
@@ -175,14 +171,6 @@ class Location:
             os.path.basename(path.rstrip("/")) for path in paths if path.rstrip("/") != self.path
         }
         return sorted(name for name in names if not name.startswith("."))
-
-    def check_writable(self) -> None:
-        if self.is_web:
-            raise InputError(f"{self} cannot be written. Choose a folder or an object store.")
-        if self.url.startswith("s3") and not self.fs.exists(self.path.partition("/")[0]):
-            raise InputError(
-                f"The bucket of {self} does not exist, or these credentials lack access."
-            )
 
     def contains(self, other: Location) -> bool:
         """Whether `other` is this place or lies inside it."""
@@ -205,6 +193,3 @@ class Location:
                         folders.append(f"{folder}{entry.name}/")
                     elif entry.is_file() and not entry.name.endswith(".partial"):
                         yield folder + entry.name, Version.of_status(entry.stat())
-
-    def listing(self) -> dict[str, Version]:
-        return dict(self.versions())

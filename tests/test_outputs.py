@@ -208,7 +208,7 @@ def labelled_group(location):
         "level[m]": Coordinate.of([], 850.0, {"units": "hPa"}),
         "site": Coordinate.of([], "Oslo"),
     }
-    group = results.Group(location, "model", None)
+    group = results.Group(results.Place(location), "model", None)
     rows = Axes((3,), ("row",), coords, True)
     target = group.array("t2", rows, (2,), None, np.float64, attrs={"units": "K"})
     target.write(0, np.ones(2))
@@ -383,7 +383,7 @@ def test_a_chunk_is_flushed_once_however_many_checkpoints_follow(long_x, monkeyp
 
 
 def test_a_worker_on_another_machine_flushes_its_own_chunks(monkeypatch):
-    group = results.Group(Location.of("g.zarr"), "model", None)
+    group = results.Group(results.Place(Location.of("g.zarr")), "model", None)
     target = group.array("t2", Axes((4,), ("row",), {}, True), (2,), None, np.float64)
     disk = Disk(monkeypatch)
     monkeypatch.setattr("socket.gethostname", lambda: "another")

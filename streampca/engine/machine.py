@@ -40,7 +40,7 @@ class Machine:
         """The active scheduler's. If that is a cluster without workers, `wait` for the first."""
         if workers is not None and not (isinstance(workers, int) and workers >= 1):
             raise InputError(f"`workers={workers!r}` is not valid: give a count from 1.")
-        budget = int(_DEFAULT_SHARE * total_memory()) if memory is None else parse_bytes(memory)
+        budget = _budget(memory)
         import dask.base
         import dask.local
         import dask.threaded
@@ -63,6 +63,15 @@ class Machine:
         threads = sum(worker["nthreads"] for worker in found)
         return cls(budget, max(threads, 1), int(min(each, default=budget - BASE_BYTES)), get)
 
+    @classmethod
+    def local(cls, memory: Any) -> Machine:
+        """This process alone, for work that goes to no cluster, even if one is active."""
+        import dask
+
+        if dask.config.get("scheduler", None) in ("sync", "synchronous", "single-threaded"):
+            return cls(_budget(memory), 1)
+        return cls(_budget(memory), dask.config.get("num_workers", None) or _cores())
+
     @property
     def shares_memory(self) -> bool:
         return self.get is None
@@ -71,6 +80,10 @@ class Machine:
     def here(self) -> Machine:
         """This process alone, for data that would take longer to send away than to work on."""
         return self if self.shares_memory else Machine(self.budget, _cores())
+
+
+def _budget(memory: Any) -> int:
+    return int(_DEFAULT_SHARE * total_memory()) if memory is None else parse_bytes(memory)
 
 
 def _workers(client: Any, wait: bool) -> list[dict[str, Any]]:

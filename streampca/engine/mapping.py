@@ -33,7 +33,6 @@ def map_rows(
     tail, shape = empty.shape[1:], rows.sample_shape
     if not rows.shape[0]:
         return empty.reshape(*shape, *tail)
-    machine = machine.here if rows.resident else machine
     division, chunk = divide_for_output(rows, machine, model_shape, 8 * int(np.prod(tail)))
     if rows.resident:
         result = np.empty((rows.shape[0], *tail), empty.dtype)

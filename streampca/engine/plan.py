@@ -131,7 +131,7 @@ def plan_stream(summary: Summary, options: Options, machine: Machine) -> tuple[i
             f"A stream of {width:,} features needs more than the {format_bytes(machine.budget)} of "
             f"memory allowed. `memory='{format_bytes(fixed + each)}'` would do."
         )
-    return rank, max(min(machine.here.threads, (machine.budget - fixed) // (each + 2**24)), 1)
+    return rank, max(min(machine.threads, (machine.budget - fixed) // (each + 2**24)), 1)
 
 
 def _plan(

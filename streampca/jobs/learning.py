@@ -230,7 +230,7 @@ def _merged_files(
     sizes = [model_file.form_bytes(place) for place in places]
     # Factors of few rows stack up, but to no more than a square matrix.
     largest = max(*sizes, min(sum(sizes), 8 * len(like.seen) ** 2))
-    check_solving(like, largest, options, Machine.current(options.memory), "Merging these models")
+    check_solving(like, largest, options, Machine.local(options.memory), "Merging these models")
     so_far: Learned | None = None
     aside: Record = ()
     for place in places:

@@ -135,7 +135,7 @@ class State:
     def _feed_rows(self, stream: Stream, rows: Rows, weights: np.ndarray | None) -> None:
         if not rows.shape[0]:
             return
-        division = divide(rows, Machine.current(self.options.memory), 0, Needs())
+        division = divide(rows, Machine.local(self.options.memory), 0, Needs())
         with rows.placing_errors(), allowing(division.threads):
             for a, b in pairwise(division.cuts.tolist()):
                 _feed(stream, rows.read(0, a, b), None if weights is None else weights[a:b], a)
@@ -144,7 +144,7 @@ class State:
         """Before the first batch: settle whether the stream can be kept exact."""
         stream, options = self.stream, self.options
         check_extensible(summary := stream.folded)
-        stream.rank, stream.threads = plan_stream(summary, options, Machine.current(options.memory))
+        stream.rank, stream.threads = plan_stream(summary, options, Machine.local(options.memory))
         stream.planned = True
 
     def with_options(self, options: Options) -> State:

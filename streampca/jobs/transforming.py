@@ -67,7 +67,7 @@ def reconstruct(state: State, scores: Any) -> Any:
     plain = type(scores) is np.ndarray and scores.shape[1:] == (k,) and scores.dtype.kind == "f"
     if plain:
         small = len(scores) * features.size <= _SMALL
-        with allowing(1 if small else Machine.current(state.options.memory).here.threads):
+        with allowing(1 if small else Machine.local(state.options.memory).threads):
             flat = function(scores)
     elif _is_uncounted(scores) and scores.shape[1] == k:
         return map_dask(scores, function, function(np.empty((0, k), scores.dtype)))
@@ -102,7 +102,8 @@ def _in_order(state: State, uncounted: Any) -> Any:
 
 def _map(state: State, rows: Rows, function: Any) -> Any:
     empty = function(np.empty((0, rows.shape[1]), rows.dtype), 0)
-    machine = Machine.current(state.options.memory)
+    memory = state.options.memory
+    machine = Machine.local(memory) if rows.resident else Machine.current(memory, wait=False)
     return map_rows(rows, function, empty, machine, state.fit.model.components.shape)
 
 

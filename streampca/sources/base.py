@@ -145,10 +145,16 @@ def is_zarr(location: Location) -> bool:
 
 
 def file_bytes(file: Any, start: int, size: int) -> memoryview:
-    """Part of an open file. It is not mapped, since a mapping crashes if its file is cut."""
-    buffer = np.empty(size, np.uint8).data
-    file.seek(start)
-    return buffer[: file.readinto(buffer)]
+    """Part of a file that was just opened, or that is read in order.
+
+    It is not mapped, since a mapping crashes its process if the file is cut short.
+    """
+    buffer, done = np.empty(size, np.uint8).data, 0
+    if start:
+        file.seek(start)
+    while done < size and (more := file.readinto(buffer[done:])):
+        done += more
+    return buffer[:done]
 
 
 def distinct(ascending: np.ndarray) -> np.ndarray:

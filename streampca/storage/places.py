@@ -27,7 +27,7 @@ def check_usable(
     folder: Location, names: Sequence[str], sources: Sequence[Location], whole: bool
 ) -> None:
     """Refuse a place where no job could put these outputs."""
-    if folder.url.startswith(("http://", "https://")):
+    if folder.is_web:
         raise InputError(f"{folder} cannot be written. Choose a folder or an object store.")
     for name in names:
         target = folder / name

@@ -117,13 +117,12 @@ class Group:
 
     def __init__(
         self,
-        place: Place | Location,
+        place: Place,
         model_id: str,
         scope: str | None,
         base: Location | None = None,
     ) -> None:
         """Resume a group of the same `scope`, or start as `base` or from nothing."""
-        place = place if isinstance(place, Place) else Place(place)
         self.location, self.model_id, self._lease = place.location, model_id, place.lease
         tickets = (ticket for ticket in place.lease.tickets if ticket.output == self.location)
         writer = uuid.uuid4().hex

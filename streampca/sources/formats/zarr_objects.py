@@ -38,7 +38,7 @@ class Objects(Protocol):
         """None if the store cannot be listed."""
 
     def fetch(self, requests: Sequence[Request], with_tags: bool) -> Iterator[Reply]:
-        """`with_tags` asks for full versions, even where those cost a request more."""
+        """`with_tags` asks for full versions, as of the end of each read, at a request more."""
 
 
 def _span(wanted: tuple[int, int] | None, size: int) -> tuple[int, int]:
@@ -59,10 +59,12 @@ class Folder:
     def fetch(self, requests: Sequence[Request], with_tags: bool) -> Iterator[Reply]:
         for key, wanted in requests:
             try:
-                with open(f"{self.location.url}/{key}", "rb") as file:
-                    data = file_bytes(file, *_span(wanted, os.fstat(file.fileno()).st_size))
-                    # After the read, so that a write in the middle of it shows.
-                    reply = data, Version.of_status(os.fstat(file.fileno()))
+                with open(f"{self.location.url}/{key}", "rb", buffering=0) as file:
+                    status = os.fstat(file.fileno())
+                    data = file_bytes(file, *_span(wanted, status.st_size))
+                    if with_tags:  # Once more, so that a write in the middle of the read shows.
+                        status = os.fstat(file.fileno())
+                reply = data, Version.of_status(status)
             except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
                 reply = None
             yield reply
