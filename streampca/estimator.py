@@ -17,11 +17,11 @@ from streampca.core.options import Options
 from streampca.core.scoring import Scorer
 from streampca.core.summary import Summary
 from streampca.errors import InputError
-from streampca.jobs import transforming
-from streampca.jobs.state import State
+from streampca.fitted import transform
+from streampca.fitted.fit import Fit
+from streampca.fitted.streaming import State
 from streampca.location import Location, PathLike
 from streampca.storage import model_file
-from streampca.storage.fit import Fit
 
 _NAMES = tuple(entry.name for entry in fields(Options))
 _parameters = attrgetter(*_NAMES)
@@ -163,30 +163,30 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
 
     def transform(self, X: Any) -> Any:
         """The scores: the sample axes, then one axis of components."""
-        return transforming.apply(self._fitted_state, X, Scorer.project)
+        return transform.apply(self._fitted_state, X, Scorer.project)
 
     def inverse_transform(self, X: Any) -> Any:
         """The data that scores stand for, in the shape and units of the input."""
-        return transforming.reconstruct(self._fitted_state, X)
+        return transform.reconstruct(self._fitted_state, X)
 
     def reconstruction_error(self, X: Any) -> Any:
         """Each row's squared distance from its reconstruction, in the space that was fitted."""
-        return transforming.apply(self._fitted_state, X, Scorer.errors)
+        return transform.apply(self._fitted_state, X, Scorer.errors)
 
     def hotelling_t2(self, X: Any) -> Any:
         """Each row's squared distance from the mean within the components, in deviations."""
-        return transforming.apply(self._fitted_state, X, Scorer.t2)
+        return transform.apply(self._fitted_state, X, Scorer.t2)
 
     def score_samples(self, X: Any) -> Any:
         """Each row's log-likelihood under probabilistic PCA."""
-        return transforming.apply(
+        return transform.apply(
             self._fitted_state, X, partial(Scorer.log_likelihood, noise=self.noise_variance_)
         )
 
     def score(self, X: Any, y: Any = None) -> float:
         """The mean log-likelihood of the rows that are not missing."""
         likelihood = partial(Scorer.log_likelihood, noise=self.noise_variance_)
-        return transforming.mean(self._fitted_state, X, likelihood)
+        return transform.mean(self._fitted_state, X, likelihood)
 
     def get_covariance(self) -> np.ndarray:
         """The covariance under probabilistic PCA, in the space that was fitted."""
@@ -198,7 +198,7 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
 
     def components_on_grid(self) -> Any:
         """The components as an xarray DataArray with the features' coordinates; NaN if masked."""
-        return transforming.components_on_grid(self._fitted_state)
+        return transform.components_on_grid(self._fitted_state)
 
     # Results. After partial_fit they are computed when first asked for.
 

@@ -11,8 +11,8 @@ import numpy as np
 
 from streampca.errors import InputError
 from streampca.estimator import IncrementalPCA
-from streampca.reporting import figures
-from streampca.reporting.figures import (
+from streampca.report import figures
+from streampca.report.figures import (
     error_against_t2,
     error_along_rows,
     error_by_components,

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import settings
 
 from streampca import cli as command_line
-from streampca.engine import division, plan
+from streampca.engine import partition, plan
 from streampca.jobs import learning
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -32,7 +32,7 @@ def cli(capsys, tmp_path, monkeypatch):
 @pytest.fixture
 def small_blocks(monkeypatch):
     """Make small data take many blocks and tasks."""
-    monkeypatch.setattr(division, "BLOCK_BYTES", 2**13)
+    monkeypatch.setattr(partition, "BLOCK_BYTES", 2**13)
 
 
 @pytest.fixture
@@ -42,7 +42,7 @@ def route(monkeypatch):
     def choose(transposed):
         def plans(*arguments, **keywords):
             found = plan.plan_fit(*arguments, **keywords)
-            return [each for each in found if each.division.side == transposed]
+            return [each for each in found if each.partition.side == transposed]
 
         monkeypatch.setattr(learning, "plan_fit", plans)
 

@@ -15,9 +15,9 @@ from distributed import Client, get_task_stream
 
 import streampca
 from streampca import IncrementalPCA, InputError, jobs
-from streampca.engine import graph
+from streampca.engine import reduction
 from streampca.location import redact
-from streampca.reporting import page
+from streampca.report import page
 from streampca.sources.formats.zarr_reader import Reader
 from tests.reference import assert_agrees, batch_pca, read, sample, store
 
@@ -81,7 +81,7 @@ def test_a_million_chunks_are_not_a_million_tasks(tmp_path):
     )
     plan = jobs.run(path, tmp_path / "out", unwritten="fill", dry_run=True).plan
     assert plan["tasks"] <= 4096 and plan["block_rows"] == 2**15
-    assert len(list(graph._subtrees(0, plan["tasks"], 4095))) <= 12
+    assert len(list(reduction._subtrees(0, plan["tasks"], 4095))) <= 12
 
 
 def test_the_chain_on_an_object_store(cli, s3, monkeypatch):

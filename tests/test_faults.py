@@ -17,7 +17,7 @@ import zarr
 
 import streampca
 from streampca import jobs
-from streampca.reporting import page
+from streampca.report import page
 from streampca.storage import results
 from streampca.storage.outputs import Outputs
 from tests.reference import assert_agrees, batch_pca, counted, read, sample, store
@@ -26,9 +26,9 @@ from tests.reference import assert_agrees, batch_pca, counted, read, sample, sto
 SLOWED = """
 import time
 from streampca import cli
-from streampca.engine import division, graph
+from streampca.engine import partition, reduction
 from streampca.sources.formats.zarr_reader import Reader
-division.BLOCK_BYTES, graph.ROUND_SECONDS, graph._CHECKPOINT_SHARE = 2**13, 0.1, 1
+partition.BLOCK_BYTES, reduction.ROUND_SECONDS, reduction._CHECKPOINT_SHARE = 2**13, 0.1, 1
 read = Reader.read
 Reader.read = lambda *arguments: time.sleep(0.02) or read(*arguments)
 cli.main()

@@ -20,9 +20,9 @@ from distributed import Client, LocalCluster
 
 import streampca
 from streampca import InputError, jobs
-from streampca.engine import graph
+from streampca.engine import reduction
 from streampca.location import Location
-from streampca.reporting import page
+from streampca.report import page
 from streampca.sources.axes import Axes, Coordinate
 from streampca.storage import results
 from streampca.storage.checkpoints import Checkpoints
@@ -45,8 +45,8 @@ def x(cli, monkeypatch):
 @pytest.fixture
 def long_x(small_blocks, monkeypatch):
     """Rows in x.zarr that take several rounds to score, each followed by a checkpoint."""
-    monkeypatch.setattr(graph, "ROUND_SECONDS", 0)
-    monkeypatch.setattr(graph, "_CHECKPOINT_SHARE", np.inf)
+    monkeypatch.setattr(reduction, "ROUND_SECONDS", 0)
+    monkeypatch.setattr(reduction, "_CHECKPOINT_SHARE", np.inf)
     store("x.zarr", rows := sample(10_000, 4), (250, 4))
     return rows
 

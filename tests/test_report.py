@@ -12,7 +12,7 @@ from playwright.sync_api import sync_playwright
 
 import streampca
 from streampca import IncrementalPCA, jobs, plots
-from streampca.reporting import page
+from streampca.report import page
 from tests.reference import read, sample, store, with_spectrum
 
 

@@ -18,7 +18,7 @@ from scipy import sparse
 
 import streampca
 from streampca import IncrementalPCA, InputError, jobs, open_source
-from streampca.engine import graph
+from streampca.engine import reduction
 from streampca.sources.checksum import Checksum
 from streampca.sources.formats import zarr_objects
 from tests.events import before_read, counting_reads, web_server
@@ -72,10 +72,10 @@ def test_a_change_between_or_within_passes_fails_the_job(cli, path, event):
 
 @every_format
 def test_a_change_after_the_last_read_is_seen_before_the_commit(cli, path, monkeypatch):
-    real = streampca.storage.record.of
+    real = streampca.fitted.record.of
     write(path, X)
     monkeypatch.setattr(
-        streampca.storage.record, "of", lambda rows: write(path, OTHER) and real(rows)
+        streampca.fitted.record, "of", lambda rows: write(path, OTHER) and real(rows)
     )
     cli("fit", path, *FIT, code=1)
     assert not Path("m.npz").exists()
@@ -322,8 +322,8 @@ def test_a_worker_that_sees_other_files(cluster, tmp_path, instead):
 
 @pytest.mark.parametrize("code", [errno.EMFILE, errno.ESTALE, errno.EIO])
 def test_an_outage_asks_for_a_retry_which_resumes(cli, monkeypatch, code):
-    monkeypatch.setattr(graph, "ROUND_SECONDS", 0)
-    monkeypatch.setattr(graph, "_CHECKPOINT_SHARE", np.inf)
+    monkeypatch.setattr(reduction, "ROUND_SECONDS", 0)
+    monkeypatch.setattr(reduction, "_CHECKPOINT_SHARE", np.inf)
     x = sample(4000, 16)
     store("x.zarr", x, (50, 16))
 

@@ -48,7 +48,7 @@ def kept_rows(block: Block, keep: np.ndarray) -> Block:
     return block.T.compress(keep, axis=1).T if is_by_column(block) else block[keep]
 
 
-def is_coarse(dtype: np.dtype) -> bool:
+def fits_float32(dtype: np.dtype) -> bool:
     """Whether float32 holds every value of this dtype."""
     return dtype.itemsize <= (4 if dtype.kind == "f" else 2)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from streampca.core import missing, threads
-from streampca.core.blocks import Block, dense, is_coarse, is_sparse, kept_rows, tile_rows
+from streampca.core.blocks import Block, dense, fits_float32, is_sparse, kept_rows, tile_rows
 from streampca.core.model import Model
 from streampca.core.options import Options
 from streampca.core.products import Products, Scored
@@ -15,7 +15,7 @@ _RESOLVED = 1e-5
 
 
 def score_dtype(dtype: np.dtype) -> np.dtype:
-    return np.dtype(np.float32 if is_coarse(dtype) else np.float64)
+    return np.dtype(np.float32 if fits_float32(dtype) else np.float64)
 
 
 class Scorer:
@@ -85,7 +85,7 @@ class Scorer:
         return centred if exact.scaling is None else centred * exact.scaling
 
     def _for(self, block: Block) -> Products:
-        coarse = self._coarse if is_coarse(block.dtype) and not is_sparse(block) else None
+        coarse = self._coarse if fits_float32(block.dtype) and not is_sparse(block) else None
         return coarse or self.exact
 
     def _scores(self, block: Block, start: int) -> np.ndarray:

@@ -10,7 +10,7 @@ import numpy as np
 from streampca.core import missing, threads
 from streampca.core.blocks import (
     Block,
-    is_coarse,
+    fits_float32,
     kept_rows,
 )
 from streampca.core.options import Options
@@ -81,7 +81,7 @@ def _piece(
         seen=seen,
         rounding=sums.squares * (0 if recipe.solver == "svd" else ROUNDING[recipe.precision]),
         precision=recipe.precision,
-        coarse=is_coarse(coarse),
+        coarse=fits_float32(coarse),
         imputed=imputed,
         form=sums.form if sums.weight else None,
     )

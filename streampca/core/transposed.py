@@ -14,7 +14,7 @@ from functools import reduce
 import numpy as np
 
 from streampca.core import linalg, missing
-from streampca.core.blocks import is_coarse, rough_mean
+from streampca.core.blocks import fits_float32, rough_mean
 from streampca.core.forms import Spectrum
 from streampca.core.options import Options
 from streampca.core.summary import Summary
@@ -146,6 +146,6 @@ def assemble(
         offset=offset,
         squares=squares,
         seen=present,
-        coarse=is_coarse(dtype),
+        coarse=fits_float32(dtype),
         form=Spectrum(inner.squares, vectors, inner.errors[: len(vectors)]),
     )

@@ -13,7 +13,7 @@ import numpy as np
 
 from streampca.core import krylov, transposed
 from streampca.core.accuracy import within_tolerance
-from streampca.core.blocks import Block, is_coarse
+from streampca.core.blocks import Block, fits_float32
 from streampca.core.forms import Spectrum
 from streampca.core.missing import Census
 from streampca.core.options import Options
@@ -22,8 +22,8 @@ from streampca.core.summarize import summarize
 from streampca.core.summary import Summary, merge
 from streampca.core.sums import ROUNDING, Recipe
 from streampca.core.threads import one_blas_thread
-from streampca.engine.graph import Runner
 from streampca.engine.plan import LARGE, Plan
+from streampca.engine.reduction import Runner
 
 log = logging.getLogger("streampca")
 
@@ -58,13 +58,13 @@ def fit(
             plan = plans[0]
             # A solver that failed the check would fail it on the transposed data too.
             plans = [other for other in plans if other.solver != plan.solver]
-            if options.missing == "mean" and means is None and not plan.division.side:
+            if options.missing == "mean" and means is None and not plan.partition.side:
                 work = partial(_census, weights, options, runner.rows.shape[0])
                 means = runner.fold(
-                    plan.division, work, Census.merge, label="means", keep=plan.keep
+                    plan.partition, work, Census.merge, label="means", keep=plan.keep
                 ).means()
             try:
-                if plan.division.side:
+                if plan.partition.side:
                     fitted = _fit_transposed(runner, plan, options, weights, not plans)
                 else:
                     blocks = _Blocks(options, weights, means)
@@ -78,7 +78,7 @@ def fit(
                     runner.kept.clear()
                     return fitted
             log.info("The %s solver is not enough here; trying %s.", plan.solver, plans[0].solver)
-            if not np.array_equal(plan.division.cuts, plans[0].division.cuts) or plan.keep:
+            if not np.array_equal(plan.partition.cuts, plans[0].partition.cuts) or plan.keep:
                 runner.kept.clear()
 
 
@@ -112,7 +112,7 @@ class _Blocks:
             z, _ = transposed.prepare(piece, first, self.weights, self.options, recipe.precision)
             more = summarize(z.T, first, None, self.inner, recipe)
             summary = merge(summary, more, self.inner, independent=True)
-        return replace(summary, coarse=is_coarse(block.dtype)).compact(self.inner)
+        return replace(summary, coarse=fits_float32(block.dtype)).compact(self.inner)
 
     def sample(self, lines: int, block: Block, start: int) -> Summary:
         """A block's first lines, as they are."""
@@ -155,7 +155,7 @@ class _Solver:
         for array in (recipe.probe, self.blocks.weights) if self.runner.checkpoints else ():
             digest.update(b"" if array is None else np.ascontiguousarray(array).data)
         return self.runner.fold(
-            self.plan.division,
+            self.plan.partition,
             partial(self.blocks.summarize, recipe),
             partial(merge, options=self.options, independent=True),
             label="fit",
@@ -181,7 +181,7 @@ class _Solver:
 
     def _precision(self) -> str:
         """The least precision with which an early sample's spectrum would pass the check."""
-        cuts, options, rows = self.plan.division.cuts, self.options, self.runner.rows
+        cuts, options, rows = self.plan.partition.cuts, self.options, self.runner.rows
         lines = min(max(4 * (options.count or 256), 256), 1024)
         # For small or sparse data a pass too many costs less than a sample.
         least = LARGE * min(lines, *rows.shape) ** 2 // 256**2
@@ -203,10 +203,10 @@ class _Solver:
 
     def _sample(self, lines: int) -> Summary:
         """The summary of some early rows. Their blocks are kept, so that none is read twice."""
-        division = self.plan.division
-        blocks = min(len(division.cuts) - 1, 2)
+        partition = self.plan.partition
+        blocks = min(len(partition.cuts) - 1, 2)
         return self.runner.fold(
-            replace(division, cuts=division.cuts[: blocks + 1], tasks=blocks),
+            replace(partition, cuts=partition.cuts[: blocks + 1], tasks=blocks),
             partial(self.blocks.sample, lines // blocks),
             partial(merge, options=self.options),
             keep=True,
@@ -233,7 +233,7 @@ def _fit_transposed(
         ).solve()
         work = partial(_load, counts, options, fitted.spectrum.vectors)
         columns = runner.fold(
-            plan.division, work, transposed.Columns.merge, label="components", keep=plan.keep
+            plan.partition, work, transposed.Columns.merge, label="components", keep=plan.keep
         )
         # Which rows have gaps is known only once every column has been seen.
         if not (dropped := transposed.incomplete_rows(columns, counts, options)).any():

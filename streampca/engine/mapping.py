@@ -13,9 +13,9 @@ import numpy as np
 from streampca.core import threads
 from streampca.core.blocks import Block, joined
 from streampca.core.products import in_pieces
-from streampca.engine.division import divide_for_output
-from streampca.engine.graph import Runner
 from streampca.engine.machine import Machine
+from streampca.engine.partition import divide_for_output
+from streampca.engine.reduction import Runner
 from streampca.sources.formats.arrays import as_block
 from streampca.sources.rows import Rows
 
@@ -33,7 +33,7 @@ def map_rows(
     tail, shape = empty.shape[1:], rows.sample_shape
     if not rows.shape[0]:
         return empty.reshape(*shape, *tail)
-    division, chunk = divide_for_output(rows, machine, model_shape, 8 * int(np.prod(tail)))
+    partition, chunk = divide_for_output(rows, machine, model_shape, 8 * int(np.prod(tail)))
     if rows.resident:
         result = np.empty((rows.shape[0], *tail), empty.dtype)
 
@@ -41,19 +41,19 @@ def map_rows(
             result[slice(*span)] = function(rows.read(0, *span), span[0])
 
         # In memory, a graph would often take longer than the work.
-        with rows.placing_errors(), threads.allowing(division.workers):
-            threads.each(write, list(pairwise(division.cuts.tolist())))
+        with rows.placing_errors(), threads.allowing(partition.workers):
+            threads.each(write, list(pairwise(partition.cuts.tolist())))
         return result.reshape(*shape, *tail)
 
     import dask
     import dask.array as da
 
     function = partial(_piecewise, function, model_shape)
-    if division.in_graph:
-        flat = map_dask(rows.lazy(0, division.cuts), function, empty)
+    if partition.in_graph:
+        flat = map_dask(rows.lazy(0, partition.cuts), function, empty)
         return flat.reshape(*shape, *tail)
     chunks = da.core.normalize_chunks((*chunk, *tail), (*shape, *tail))
-    work = partial(_read_and_apply, function, chunk, division.threads)
+    work = partial(_read_and_apply, function, chunk, partition.threads)
     # As a node of its own, the snapshot goes once to each worker, and not with each task.
     shared = dask.delayed(rows, name=_name(), traverse=False)
     meta = np.empty((0,) * len(chunks), empty.dtype)
@@ -70,9 +70,9 @@ def mean_of_rows(
     rows: Rows, function: RowFunction, machine: Machine, model_shape: tuple[int, ...]
 ) -> float:
     """The mean of `function`'s values that are not NaN, within the budget."""
-    division, _ = divide_for_output(rows, machine, model_shape, 8)
+    partition, _ = divide_for_output(rows, machine, model_shape, 8)
     with rows.placing_errors():
-        total, count = Runner(rows, machine).fold(division, partial(_sum, function), np.add)
+        total, count = Runner(rows, machine).fold(partition, partial(_sum, function), np.add)
     return float(total / count) if count else np.nan
 
 

@@ -6,15 +6,15 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from streampca.core.blocks import is_coarse, tile_rows
+from streampca.core.blocks import fits_float32, tile_rows
 from streampca.core.forms import Factor, Scatter
 from streampca.core.krylov import block_size
 from streampca.core.options import Options
 from streampca.core.summary import Summary
 from streampca.core.sums import Recipe
 from streampca.core.transposed import piece_columns
-from streampca.engine.division import Needs, Pass, divide, line_bytes
 from streampca.engine.machine import BASE_BYTES, Machine, format_bytes
+from streampca.engine.partition import Needs, Partition, divide, line_bytes
 from streampca.errors import InputError
 from streampca.sources.rows import Rows
 
@@ -43,13 +43,13 @@ class Plan:
     rank: int | None  # svd: directions kept if truncated. krylov: rows that the basis may hold.
     passes: int  # Expected.
     keep: bool  # Whether decoded blocks stay in memory between passes.
-    division: Pass
+    partition: Partition
     cost: float = field(repr=False)
 
     def describe(self) -> dict[str, Any]:
-        head = {"solver": self.solver, "transposed": bool(self.division.side)}
+        head = {"solver": self.solver, "transposed": bool(self.partition.side)}
         head |= {"precision": self.precision, "passes": self.passes, "keeps_blocks": self.keep}
-        return head | self.division.describe()
+        return head | self.partition.describe()
 
 
 def plan_fit(rows: Rows, options: Options, machine: Machine, prior: Summary | None) -> list[Plan]:
@@ -85,10 +85,10 @@ def plan_fit(rows: Rows, options: Options, machine: Machine, prior: Summary | No
         ]
         # Whoever names a direct solver wants a model that merges, which a transposed one does not.
         merging = options.solver in ("covariance", "svd")
-        plans.sort(key=lambda plan: (merging and plan.division.side, plan.cost))
-    if fitting := [plan for plan in plans if plan.division.fits]:
+        plans.sort(key=lambda plan: (merging and plan.partition.side, plan.cost))
+    if fitting := [plan for plan in plans if plan.partition.fits]:
         return fitting
-    raise min((plan.division for plan in plans), key=lambda d: d.advised + d.lacking).refusal(rows)
+    raise min((plan.partition for plan in plans), key=lambda d: d.advised + d.lacking).refusal(rows)
 
 
 def check_solving(
@@ -148,7 +148,7 @@ def _plan(
     lines, width = (d, n) if side else (n, d)
     k = int(min(options.count or (100 if options.share else math.inf), n + earlier, d))
     piece = min(Recipe(solver, rank=rank).piece_rows(width), lines)
-    tol, _ = options.tolerance(is_coarse(rows.dtype))
+    tol, _ = options.tolerance(fits_float32(rows.dtype))
     single = solver != "svd" and tol >= 1e-6 and rows.density is None and n * d >= LARGE
     price = 1 if single else 2
     stored = 1 if rows.density is None else min(1, 20 * rows.density)  # Sparse work is slower.
@@ -186,20 +186,20 @@ def _plan(
     elif options.missing == "mean":
         passes += 1
 
-    division, data = divide(rows, machine, side, needs), int(line_bytes(rows, 0) * n)
-    if solver == "krylov" and rank and division.fits:
+    partition, data = divide(rows, machine, side, needs), int(line_bytes(rows, 0) * n)
+    if solver == "krylov" and rank and partition.fits:
         # A larger basis saves passes, so it gets a share of what the least one leaves over.
-        more = (machine.budget - division.needed) // 4 // (_BASIS * width)
+        more = (machine.budget - partition.needed) // 4 // (_BASIS * width)
         more = max(min(more, (4 * rank if options.count else 4000) - rank, width - rank), 0)
         rank, needs = rank + more, replace(needs, shared=needs.shared + _BASIS * width * more)
-        division = divide(rows, machine, side, needs)
-    spare = machine.budget - division.peak if machine.shares_memory and not rows.resident else 0
+        partition = divide(rows, machine, side, needs)
+    spare = machine.budget - partition.peak if machine.shares_memory and not rows.resident else 0
     if keep := passes > 2 and data <= spare // 2:
-        division = replace(division, peak=division.peak + data)
+        partition = replace(partition, peak=partition.peak + data)
     if not rows.resident:
-        cost += _BYTE_READ * data * division.decodes * (1 if keep else passes)
+        cost += _BYTE_READ * data * partition.decodes * (1 if keep else passes)
     if not side and solver == "svd":
         cost += 1000 * max(needs.state - 2**26, 0)  # A huge factor is copied at every later step.
     if side or solver == "krylov":
         cost = 2 * cost + 1e11  # A model that can be merged and recut is worth some time.
-    return Plan(solver, "float32" if single else "float64", rank, passes, keep, division, cost)
+    return Plan(solver, "float32" if single else "float64", rank, passes, keep, partition, cost)

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from streampca.jobs.applying import project, reconstruct, report
-    from streampca.jobs.chaining import run
-    from streampca.jobs.demonstrating import demo
-    from streampca.jobs.describing import info
+    from streampca.jobs.demo_job import demo
+    from streampca.jobs.info_job import info
     from streampca.jobs.learning import fit, merge, update
     from streampca.jobs.result import Result
+    from streampca.jobs.run_job import run
 
 __all__ = [
     "Result",
@@ -29,9 +29,9 @@ __all__ = [
 
 _HOMES = {
     "applying": ("project", "reconstruct", "report"),
-    "chaining": ("run",),
-    "demonstrating": ("demo",),
-    "describing": ("info",),
+    "run_job": ("run",),
+    "demo_job": ("demo",),
+    "info_job": ("info",),
     "learning": ("fit", "merge", "update"),
     "result": ("Result",),
 }

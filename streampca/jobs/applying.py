@@ -10,24 +10,25 @@ from typing import Any
 import numpy as np
 
 from streampca.core.blocks import Block, dense
-from streampca.core.limits import Limits
 from streampca.core.scoring import Scorer, score_dtype
-from streampca.engine.division import divide_for_output
-from streampca.engine.graph import Runner
+from streampca.engine.partition import divide_for_output
+from streampca.engine.reduction import Runner
 from streampca.errors import InputError
+from streampca.fitted import record
+from streampca.fitted.checking import Checker
+from streampca.fitted.fit import Fit
+from streampca.fitted.limits import Limits
 from streampca.jobs import inputs, scoring
-from streampca.jobs.checking import Checker
 from streampca.jobs.learning import new_rows
 from streampca.jobs.result import Result
 from streampca.jobs.settings import Settings, split
 from streampca.location import Location, PathLike
-from streampca.reporting import numbers
+from streampca.report import numbers
 from streampca.sources.notes import notes_at
 from streampca.sources.rows import Rows
-from streampca.storage import model_file, record, results
+from streampca.storage import model_file, results
 from streampca.storage.checkpoints import digest
 from streampca.storage.files import replacing
-from streampca.storage.fit import Fit
 from streampca.storage.outputs import (
     ERRORS,
     PAGE,
@@ -83,11 +84,11 @@ def reconstruct(scores: Any, model: PathLike, out: PathLike, **keywords: Any) ->
     total, features = rows.shape[0], fit.layout.features
     dtype = score_dtype(rows.dtype)
     with inputs.machine_for(given, settings) as machine:
-        division, chunk = divide_for_output(
+        partition, chunk = divide_for_output(
             rows, machine, fit.model.components.shape, dtype.itemsize * features.size
         )
         if settings.dry_run:
-            return Result("reconstruct", total, plan=division.describe())
+            return Result("reconstruct", total, plan=partition.describe())
         with claim(folder, [name], [*inputs.locations(rows), Location.of(model)]) as outputs:
             listed = record.listed(rows)
             scope = digest(fit.model.id, listed, chunk) if listed else None
@@ -98,13 +99,15 @@ def reconstruct(scores: Any, model: PathLike, out: PathLike, **keywords: Any) ->
             )
             runner = Runner(rows, machine, outputs.checkpoints(scope) if scope else None)
             work = partial(_reconstruct, Scorer(fit.model), target)
-            skipped = runner.fold(division, work, add, label="reconstruct", key=group.attempt)
+            skipped = runner.fold(partition, work, add, label="reconstruct", key=group.attempt)
             Checker(machine, outputs).confirmed(rows, record.of(rows))
             group.finish({})
             written = outputs.commit()
     counts = {"rows_scored": total - skipped, "rows_skipped": skipped}
     counts["absent_chunks"] = rows.receipt.filled
-    return Result.of("reconstruct", total, fit, outputs=written, plan=division.describe(), **counts)
+    return Result.of(
+        "reconstruct", total, fit, outputs=written, plan=partition.describe(), **counts
+    )
 
 
 def _reconstruct(scorer: Scorer, target: results.Target, block: Block, start: int) -> int:
@@ -165,7 +168,7 @@ def write_report(
     training: bool,
 ) -> dict[str, Any]:
     """Stage both reports, and mark the pass's groups complete."""
-    from streampca.reporting.page import render
+    from streampca.report.page import render
 
     assert done.statistics is not None
     gates = {"max_error": settings.max_error, "max_flagged": settings.max_flagged}

@@ -13,6 +13,7 @@ import numpy as np
 from streampca.core.options import Options
 from streampca.engine.machine import Machine, scheduler_at
 from streampca.errors import InputError
+from streampca.fitted.fit import Fit
 from streampca.jobs.settings import Settings
 from streampca.location import Location
 from streampca.sources import joining
@@ -22,7 +23,6 @@ from streampca.sources.failures import reading
 from streampca.sources.opening import open_sources
 from streampca.sources.paths import is_path
 from streampca.sources.rows import Rows
-from streampca.storage.fit import Fit
 
 log = logging.getLogger("streampca")
 

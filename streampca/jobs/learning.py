@@ -14,22 +14,23 @@ from streampca.core.forms import Spectrum
 from streampca.core.options import SHAPING, Options
 from streampca.core.summary import Summary, check_extensible
 from streampca.engine import fitting
-from streampca.engine.graph import Runner
 from streampca.engine.machine import Machine
 from streampca.engine.plan import Plan, check_solving, plan_fit
+from streampca.engine.reduction import Runner
 from streampca.errors import InputError
+from streampca.fitted import record
+from streampca.fitted.checking import Checker, read_all
+from streampca.fitted.fit import Fit, Layout, Learned, merged
+from streampca.fitted.record import Record
 from streampca.jobs import inputs
-from streampca.jobs.checking import Checker, read_all
 from streampca.jobs.result import Result
 from streampca.jobs.settings import split
 from streampca.location import Location, PathLike
 from streampca.sources.paths import expand
 from streampca.sources.rows import Rows
-from streampca.storage import model_file, record
+from streampca.storage import model_file
 from streampca.storage.checkpoints import Checkpoints, digest
-from streampca.storage.fit import Fit, Layout, Learned, merged
 from streampca.storage.outputs import Outputs, claim
-from streampca.storage.record import Record
 
 
 @dataclass(frozen=True)

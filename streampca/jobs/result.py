@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from streampca.storage.fit import Fit
+from streampca.fitted.fit import Fit
 
 
 @dataclass(frozen=True)

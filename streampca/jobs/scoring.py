@@ -9,27 +9,28 @@ from typing import Any
 import numpy as np
 
 from streampca.core.blocks import Block, joined
-from streampca.core.limits import Limits
 from streampca.core.model import Model
 from streampca.core.products import in_pieces
 from streampca.core.scoring import Scorer, score_dtype
-from streampca.core.statistics import PROFILE_POINTS, Gatherer, Statistics
-from streampca.engine.division import Pass, divide_for_output
-from streampca.engine.graph import Runner
 from streampca.engine.machine import Machine
+from streampca.engine.partition import Partition, divide_for_output
+from streampca.engine.reduction import Runner
 from streampca.errors import InputError
-from streampca.jobs.checking import Checker
+from streampca.fitted import record
+from streampca.fitted.checking import Checker
+from streampca.fitted.limits import Limits
+from streampca.fitted.record import Record, Stretch
 from streampca.location import Location
+from streampca.report.statistics import PROFILE_POINTS, Gatherer, Statistics
 from streampca.sources import joining
 from streampca.sources.axes import Axes, Coordinate
 from streampca.sources.notes import notes_at
 from streampca.sources.opening import open_sources
 from streampca.sources.rows import Rows
-from streampca.storage import record, results
+from streampca.storage import results
 from streampca.storage.archive import Kind
 from streampca.storage.checkpoints import digest
 from streampca.storage.outputs import Outputs
-from streampca.storage.record import Record, Stretch
 
 ERROR_ARRAYS = ("squared_error", "t2")
 # Outputs store a digest of these fields of their labels.
@@ -82,7 +83,7 @@ def _merge(a: tuple[Statistics | None, int], b: tuple[Statistics | None, int]) -
 
 def plan_scoring(
     rows: Rows, machine: Machine, k: int, step: int | None = None
-) -> tuple[Pass, tuple[int, ...]]:
+) -> tuple[Partition, tuple[int, ...]]:
     return divide_for_output(rows, machine, (k, rows.shape[1]), 8 * k, step)
 
 
@@ -175,14 +176,14 @@ def score(
     """Write the groups named. The rows `held` are in the finished scores already."""
     k, total, samples, kind = len(model.variances), rows.shape[0], rows.samples, _kind(model, rows)
     chunks = results.chunks_of(outputs.folder / scores, "scores")[:-1] if scores and held else None
-    division, chunk = plan_scoring(rows, machine, k, int(np.prod(chunks)) if chunks else None)
+    partition, chunk = plan_scoring(rows, machine, k, int(np.prod(chunks)) if chunks else None)
     held = held if chunk == chunks else ()
     kept, first, todo = record.size(held), 0, rows
     if held:
         # The last chunk is written again as a whole, also if only the labels are new.
-        cuts = division.cuts[np.searchsorted(division.cuts, min(kept, total - 1), "right") - 1 :]
+        cuts = partition.cuts[np.searchsorted(partition.cuts, min(kept, total - 1), "right") - 1 :]
         first = int(cuts[0])
-        division = replace(division, cuts=cuts - first, tasks=min(division.tasks, len(cuts) - 1))
+        partition = replace(partition, cuts=cuts - first, tasks=min(partition.tasks, len(cuts) - 1))
         todo = rows.take([(first, kept), (kept, total)])
 
     listed, positions = record.listed(rows), [part.positions for part in rows.parts]
@@ -209,7 +210,7 @@ def score(
     runner = Runner(todo, machine, outputs.checkpoints(scope) if scope else None)
     with todo.placing_errors():
         key = " ".join(group.attempt for group in groups)
-        statistics, skipped = runner.fold(division, work, _merge, label="score", key=key)
+        statistics, skipped = runner.fold(partition, work, _merge, label="score", key=key)
     if errors and not statistics.scored:
         raise InputError(
             f"Every row of {rows.name} is missing or has gaps, so there is nothing to report."

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from streampca.core.blocks import is_coarse
+from streampca.core.blocks import fits_float32
 from streampca.core.options import Options, listed
 from streampca.errors import InputError
 from streampca.sources.axes import Axes
@@ -21,7 +21,7 @@ def bind(options: Options, rows: Rows) -> Options:
         options = options_for(rows.features, options, rows.name)
     rows.check_usable(options.columns)
     stored = (part.source.dtype for part in rows.parts)
-    if options.tol is None and not is_coarse(rows.dtype) and all(map(is_coarse, stored)):
+    if options.tol is None and not fits_float32(rows.dtype) and all(map(fits_float32, stored)):
         # Packed integers decode to float64, but are no more precise for it.
         options = replace(options, tol=options.tolerance(coarse=True)[0])
     return options

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from streampca.core.forms import Product
-from streampca.core.statistics import Histogram, Statistics, Worst
 from streampca.errors import is_outage
 from streampca.location import Location
+from streampca.report.statistics import Histogram, Statistics, Worst
 from streampca.sources.checksum import Checksum
 from streampca.sources.receipt import Receipt
 from streampca.storage import archive, schema

@@ -9,11 +9,11 @@ import numpy as np
 
 from streampca.core.forms import Spectrum
 from streampca.errors import InputError, is_outage
+from streampca.fitted.fit import Fit
 from streampca.location import Location
 from streampca.sources.failures import reading
 from streampca.storage import archive, schema
 from streampca.storage.files import replacing
-from streampca.storage.fit import Fit
 from streampca.version import __version__
 
 FORMAT = "streampca model"

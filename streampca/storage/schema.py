@@ -9,15 +9,15 @@ from __future__ import annotations
 from typing import Any
 
 from streampca.core.forms import Factor, Scatter, Spectrum
-from streampca.core.limits import Limits
 from streampca.core.model import Model
 from streampca.core.options import Options
 from streampca.core.summary import Summary
+from streampca.fitted.fit import Fit, Layout
+from streampca.fitted.limits import Limits
+from streampca.fitted.record import Stretch
 from streampca.sources.axes import Axes, Coordinate
 from streampca.sources.formats import cf
 from streampca.storage.archive import Kind
-from streampca.storage.fit import Fit, Layout
-from streampca.storage.record import Stretch
 
 VERSION = 2
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from streampca.core.blocks import is_coarse
+from streampca.core.blocks import fits_float32
 from streampca.errors import InputError
 from streampca.sources.axes import Coordinate
 
@@ -69,7 +69,7 @@ class Table:
     @cached_property
     def dtype(self) -> np.dtype:
         dtypes = {column.dtype for column in self.columns}
-        coarse = all(dtype is None or is_coarse(dtype) for dtype in dtypes)
+        coarse = all(dtype is None or fits_float32(dtype) for dtype in dtypes)
         return np.dtype(np.float32 if coarse else np.float64)
 
     @property

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from streampca.core.model import Model
-from streampca.core.statistics import Statistics
+from streampca.report.statistics import Statistics
 
 CONFIDENCE = 0.99
 

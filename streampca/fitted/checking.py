@@ -5,20 +5,20 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
-from streampca.engine.division import Needs, divide
-from streampca.engine.graph import Runner
 from streampca.engine.machine import Machine
+from streampca.engine.partition import Needs, divide
+from streampca.engine.reduction import Runner
 from streampca.errors import InputError
+from streampca.fitted import record
+from streampca.fitted.fit import Fit
+from streampca.fitted.record import Record, Stretch
 from streampca.sources.checksum import Checksum
 from streampca.sources.digests import WRAP, block_digest
 from streampca.sources.part import Part
 from streampca.sources.receipt import changed
 from streampca.sources.rows import Rows
-from streampca.storage import record
 from streampca.storage.checkpoints import Checkpoints, digest
-from streampca.storage.fit import Fit
 from streampca.storage.outputs import HIDDEN, Outputs
-from streampca.storage.record import Record, Stretch
 
 
 @dataclass
@@ -85,8 +85,8 @@ class Checker:
 
 def read_all(rows: Rows, machine: Machine, side: int = 0) -> None:
     """A pass that leaves nothing but its receipt."""
-    division = divide(rows, machine, side, Needs())
-    Runner(rows, machine).fold(division, _nothing, _nothing, label="check")
+    partition = divide(rows, machine, side, Needs())
+    Runner(rows, machine).fold(partition, _nothing, _nothing, label="check")
 
 
 def _nothing(*_: object) -> None:
@@ -95,12 +95,12 @@ def _nothing(*_: object) -> None:
 
 def _read_content(part: Part, machine: Machine) -> str:
     rows = Rows([part])
-    division = divide(rows, machine, 0, Needs())
+    partition = divide(rows, machine, 0, Needs())
     if part.checksum_order is None:  # Model format 1 has a digest.
-        spans = pairwise(division.cuts.tolist())
+        spans = pairwise(partition.cuts.tolist())
         digests = (block_digest(rows.read(0, a, b), part.start + a, 0) for a, b in spans)
         return f"{sum(digests) % WRAP:x}"
-    by_columns = division.decodes > 1 and rows.density is None and len(rows.edges(1)) > 2
+    by_columns = partition.decodes > 1 and rows.density is None and len(rows.edges(1)) > 2
     read_all(rows, machine, int(by_columns))
     if rows.receipt.restamped:
         raise changed(rows.name, "was written again")

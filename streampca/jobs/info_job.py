@@ -9,7 +9,7 @@ import numpy as np
 
 from streampca.jobs.settings import split
 from streampca.location import Location
-from streampca.reporting.numbers import options_in_words
+from streampca.report.numbers import options_in_words
 from streampca.sources import joining
 from streampca.sources.opening import open_sources
 from streampca.sources.paths import is_path

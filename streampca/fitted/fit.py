@@ -8,20 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from streampca.core import limits
 from streampca.core.accuracy import allowed_errors
 from streampca.core.forms import Scatter, Spectrum
-from streampca.core.limits import Limits
 from streampca.core.model import Model, build
 from streampca.core.options import SHAPING, Options
 from streampca.core.spectrum import decompose
 from streampca.core.summary import Summary, check_extensible, merge
 from streampca.errors import AccuracyWarning, InputError
+from streampca.fitted import limits, record
+from streampca.fitted.limits import Limits
+from streampca.fitted.record import Record
 from streampca.sources.alignment import align
 from streampca.sources.axes import Axes
 from streampca.sources.rows import Rows
-from streampca.storage import record
-from streampca.storage.record import Record
 
 
 @dataclass(frozen=True)

@@ -15,20 +15,20 @@ from streampca.core.scoring import Scorer
 from streampca.core.stream import Stream
 from streampca.core.summary import Summary, check_extensible
 from streampca.core.threads import allowing
-from streampca.engine.division import Needs, divide
 from streampca.engine.machine import Machine
+from streampca.engine.partition import Needs, divide
 from streampca.engine.plan import plan_stream
 from streampca.errors import InputError
+from streampca.fitted.checking import Checker
+from streampca.fitted.fit import Fit, Layout, merged
+from streampca.fitted.record import Record
 from streampca.jobs import inputs
-from streampca.jobs.checking import Checker
 from streampca.jobs.learning import Lesson
 from streampca.sources import joining
 from streampca.sources.binding import options_for
 from streampca.sources.opening import as_chunks, open_sources
 from streampca.sources.rows import Rows
 from streampca.sources.weights import flat_weights, weights_of
-from streampca.storage.fit import Fit, Layout, merged
-from streampca.storage.record import Record
 
 
 @dataclass
@@ -135,9 +135,9 @@ class State:
     def _feed_rows(self, stream: Stream, rows: Rows, weights: np.ndarray | None) -> None:
         if not rows.shape[0]:
             return
-        division = divide(rows, Machine.local(self.options.memory), 0, Needs())
-        with rows.placing_errors(), allowing(division.threads):
-            for a, b in pairwise(division.cuts.tolist()):
+        partition = divide(rows, Machine.local(self.options.memory), 0, Needs())
+        with rows.placing_errors(), allowing(partition.threads):
+            for a, b in pairwise(partition.cuts.tolist()):
                 _feed(stream, rows.read(0, a, b), None if weights is None else weights[a:b], a)
 
     def _plan(self) -> None:

@@ -21,8 +21,8 @@ import numpy as np
 
 from streampca.core.blocks import Block
 from streampca.core.threads import allowing, one_blas_thread
-from streampca.engine.division import Pass
 from streampca.engine.machine import Machine
+from streampca.engine.partition import Partition
 from streampca.sources.receipt import Receipt
 from streampca.sources.rows import Rows
 
@@ -107,7 +107,7 @@ class Runner:
 
     def fold(
         self,
-        division: Pass,
+        partition: Partition,
         work: Work,
         merge: Merge,
         *,
@@ -120,14 +120,16 @@ class Runner:
         `label` names the pass in progress reports. `key` names its result in checkpoints, and must
         differ whenever the result may. `keep` leaves the blocks in memory for the next pass.
         """
-        result, receipt = self._fold(division, work, merge, label, key, keep)
-        if division.cuts[-1] == self.rows.shape[division.side]:  # Not a sample of the first blocks.
+        result, receipt = self._fold(partition, work, merge, label, key, keep)
+        if (
+            partition.cuts[-1] == self.rows.shape[partition.side]
+        ):  # Not a sample of the first blocks.
             self.rows.receipt.absorb(receipt, self.rows.name)
         return result
 
     def _fold(
         self,
-        division: Pass,
+        partition: Partition,
         work: Work,
         merge: Merge,
         label: str | None,
@@ -136,35 +138,35 @@ class Runner:
     ) -> Any:
         rows, shared = self.rows, self.machine.shares_memory
         job = _Job(
-            rows=None if division.in_graph else rows,
-            side=division.side,
-            threads=division.threads,
+            rows=None if partition.in_graph else rows,
+            side=partition.side,
+            threads=partition.threads,
             work=work,
             merge=merge,
             kept=self.kept,
             keep=keep and shared,
             tolerant=rows.is_trackable,  # Their record will be checked before the commit.
         )
-        if division.tasks == 1 and not division.in_graph and (shared or rows.resident):
-            return job.fold(division.cuts.tolist())  # A graph would take longer than the work.
+        if partition.tasks == 1 and not partition.in_graph and (shared or rows.resident):
+            return job.fold(partition.cuts.tolist())  # A graph would take longer than the work.
 
         checkpoints, name, saved = self.checkpoints if key else None, "", None
         if checkpoints:
-            name = f"{key} {division.side} {division.tasks} {np.diff(division.cuts).tolist()}"
+            name = f"{key} {partition.side} {partition.tasks} {np.diff(partition.cuts).tolist()}"
             saved = checkpoints.load(name)
         done: dict[Span, Any] = {(a, b): value for a, b, value in saved or ()}
-        total, reached = division.tasks, max((b for _, b in done), default=0)
+        total, reached = partition.tasks, max((b for _, b in done), default=0)
         if reached:
             log.info("%s: resuming from %d%%", label, 100 * reached // total)
         # Rounds would compute again whatever a lazy array's blocks have in common.
-        in_rounds = not division.in_graph and (checkpoints or log.isEnabledFor(logging.INFO))
-        least = 8 * division.workers
+        in_rounds = not partition.in_graph and (checkpoints or log.isEnabledFor(logging.INFO))
+        least = 8 * partition.workers
         size, unsaved, save_cost = least if in_rounds else total, 0.0, 0.0
         while reached < total:
             _progress(label, reached, total)
             began, goal = time.monotonic(), reached + size
             goal = total if total - goal < least else goal
-            done = self._round(division, job, done, goal)
+            done = self._round(partition, job, done, goal)
             took = time.monotonic() - began
             size = max(least, int((goal - reached) * ROUND_SECONDS / max(took, 1e-3)))
             reached, unsaved = goal, unsaved + took
@@ -176,27 +178,27 @@ class Runner:
         return done[0, total]
 
     def _round(
-        self, division: Pass, job: _Job, done: dict[Span, Any], goal: int
+        self, partition: Partition, job: _Job, done: dict[Span, Any], goal: int
     ) -> dict[Span, Any]:
         """Extend the finished subtrees to cover the first `goal` tasks."""
-        name, cuts = f"streampca-{uuid.uuid4().hex}", division.cuts
+        name, cuts = f"streampca-{uuid.uuid4().hex}", partition.cuts
         # Each task carries the job. As a node of its own it would draw all tasks to one worker.
         graph: dict[Any, Any] = {}
-        lazy = self._lazy_blocks(division, graph) if division.in_graph else {}
+        lazy = self._lazy_blocks(partition, graph) if partition.in_graph else {}
 
         def task(first: int, last: int) -> tuple[Any, ...]:
-            bounds = [i * (len(cuts) - 1) // division.tasks for i in range(first, last + 1)]
+            bounds = [i * (len(cuts) - 1) // partition.tasks for i in range(first, last + 1)]
             leaves = [cuts[low : high + 1].tolist() for low, high in pairwise(bounds)]
             own = job
-            if job.rows is not None and not division.side and not self.machine.shares_memory:
+            if job.rows is not None and not partition.side and not self.machine.shares_memory:
                 own = replace(job, rows=job.rows.narrowed(leaves[0][0], leaves[-1][-1]))
             return partial(_task, leaves, own), *([lazy[first]] if first in lazy else [])
 
         # Each trip to a remote scheduler idles a worker, so there one task takes several leaves.
         reached, fused = max((last for _, last in done), default=0), 1
-        if not (self.machine.shares_memory or division.in_graph):
-            fused = min(max((goal - reached) // (3 * division.workers), 1), 8)
-        spans = list(_subtrees(0, division.tasks, goal))
+        if not (self.machine.shares_memory or partition.in_graph):
+            fused = min(max((goal - reached) // (3 * partition.workers), 1), 8)
+        spans = list(_subtrees(0, partition.tasks, goal))
         fresh = [span for span in spans if span not in done]
         keys, pending = [(name, *span) for span in fresh], list(fresh)
         while pending:
@@ -211,12 +213,12 @@ class Runner:
                     partial(_merge, job.merge),
                     *((name, *half) for half in halves),
                 )
-        values = done | dict(zip(fresh, self._compute(graph, keys, division.workers), strict=True))
+        values = done | dict(zip(fresh, self._compute(graph, keys, partition.workers), strict=True))
         return {span: values[span] for span in spans}
 
-    def _lazy_blocks(self, division: Pass, graph: dict[Any, Any]) -> dict[int, Any]:
+    def _lazy_blocks(self, partition: Partition, graph: dict[Any, Any]) -> dict[int, Any]:
         """Add a Dask array's own graph, and return the key of each block not kept in memory."""
-        side, cuts = division.side, division.cuts.tolist()
+        side, cuts = partition.side, partition.cuts.tolist()
         whole = np.union1d(cuts, [self.rows.shape[side]])
         blocks = self.rows.lazy(side, whole).to_delayed().ravel()
         graph.update(blocks[0].__dask_graph__())

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-from streampca.reporting.numbers import FEW_FEATURES
+from streampca.fitted.fit import Fit
+from streampca.report.numbers import FEW_FEATURES
 from streampca.sources.axes import Axes
-from streampca.storage.fit import Fit
 
 Report = Mapping[str, Any]
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from streampca.errors import InputError
-from streampca.jobs.chaining import run
 from streampca.jobs.result import Result
+from streampca.jobs.run_job import run
 from streampca.location import Location, PathLike
 from streampca.storage.outputs import RUN, claim
 

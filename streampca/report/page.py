@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from streampca.reporting import figures
-from streampca.reporting.verdict import number, percent, verdict
-from streampca.storage.fit import Fit
+from streampca.fitted.fit import Fit
+from streampca.report import figures
+from streampca.report.verdict import number, percent, verdict
 
 _SHOWN = 3
 # Text stays text, so that the browser's fonts show names in any script.
@@ -61,7 +61,7 @@ def _template() -> Any:
     import jinja2
 
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("streampca.reporting", ""),
+        loader=jinja2.PackageLoader("streampca.report", ""),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
     )

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from streampca.core import derived
-from streampca.core.limits import Limits
 from streampca.core.options import Options
-from streampca.core.statistics import PROFILE_POINTS, Histogram, Statistics, course_step
+from streampca.fitted.fit import Fit
+from streampca.fitted.limits import Limits
+from streampca.report.statistics import PROFILE_POINTS, Histogram, Statistics, course_step
 from streampca.sources.rows import Rows
-from streampca.storage.fit import Fit
 from streampca.version import __version__
 
 SCHEMA_VERSION = 1

@@ -40,7 +40,7 @@ class Needs:
 
 
 @dataclass(frozen=True)
-class Pass:
+class Partition:
     """How one pass is divided. A line is a row on side 0, and a column on side 1."""
 
     side: int
@@ -93,7 +93,7 @@ def line_bytes(rows: Rows, side: int) -> float:
     return 8 + rows.shape[1 - side] * rows.density * (rows.dtype.itemsize + 8)
 
 
-def divide(rows: Rows, machine: Machine, side: int, needs: Needs) -> Pass:
+def divide(rows: Rows, machine: Machine, side: int, needs: Needs) -> Partition:
     edges, line, state = rows.edges(side), line_bytes(rows, side), needs.state
     total, grain = int(edges[-1]), int((edges[1:] - edges[:-1]).max())
 
@@ -140,7 +140,7 @@ def divide(rows: Rows, machine: Machine, side: int, needs: Needs) -> Pass:
         threads = min(machine.threads // workers, 1 + spare, 1 + int(longest * size) // 2**20)
         here = workers * (each + (threads - 1) * helper)
     needed, once = (held + max(needs.after, task_bytes(n) if here else 0) for n in (least, grain))
-    return Pass(
+    return Partition(
         side=side,
         cuts=cuts,
         tasks=tasks,
@@ -181,7 +181,7 @@ def divide_for_output(
     model_shape: tuple[int, ...],
     output_bytes: int,
     step: int | None = None,
-) -> tuple[Pass, tuple[int, ...]]:
+) -> tuple[Partition, tuple[int, ...]]:
     """A pass that writes `output_bytes` for each row, and the shape of its output's chunks.
 
     Each block is exactly one output chunk, so no chunk can have two writers. `step` asks for the
@@ -200,13 +200,13 @@ def divide_for_output(
         shared=4 * model_bytes,
         worthwhile=min(2 * k, 512),
     )
-    if not (division := divide(rows, machine, 0, needs)).fits:
-        raise division.refusal(rows)
-    sizes, counts = np.unique(np.diff(division.cuts), return_counts=True)
+    if not (partition := divide(rows, machine, 0, needs)).fits:
+        raise partition.refusal(rows)
+    sizes, counts = np.unique(np.diff(partition.cuts), return_counts=True)
     modest = int(BLOCK_BYTES / max(line_bytes(rows, 0), output_bytes))
     if step is None or step > max(sizes[-1], modest):
         step = int(sizes[(sizes * counts).argmax()])  # The size that most rows are read in.
-        if len(division.cuts) == 2 and len(shape) == 1:
+        if len(partition.cuts) == 2 and len(shape) == 1:
             step = max(step, min(1024, modest))  # Room to append.
 
     # A chunk is a box: whole trailing axes, part of one axis, and one position of those before.
@@ -217,5 +217,5 @@ def divide_for_output(
     cuts = np.append(
         unit * np.add.outer(before, np.arange(0, shape[axis], chunk[axis])), rows.shape[0]
     )
-    tasks = len(cuts) - 1 if division.in_graph else min(len(cuts) - 1, MAX_TASKS)
-    return replace(division, cuts=cuts, tasks=tasks, workers=min(division.workers, tasks)), chunk
+    tasks = len(cuts) - 1 if partition.in_graph else min(len(cuts) - 1, MAX_TASKS)
+    return replace(partition, cuts=cuts, tasks=tasks, workers=min(partition.workers, tasks)), chunk

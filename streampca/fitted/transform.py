@@ -14,8 +14,8 @@ from streampca.core.threads import allowing
 from streampca.engine.machine import Machine
 from streampca.engine.mapping import map_dask, map_rows, mean_of_rows
 from streampca.errors import InputError, require
+from streampca.fitted.streaming import State
 from streampca.jobs.scoring import open_scores
-from streampca.jobs.state import State
 from streampca.sources.formats.arrays import from_array
 from streampca.sources.formats.frames import pandas_values
 from streampca.sources.opening import as_chunks

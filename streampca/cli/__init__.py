@@ -11,9 +11,10 @@ from typing import Any
 
 import click
 
-from streampca import console, jobs
+from streampca import jobs
+from streampca.cli import console
+from streampca.cli.flags import flag_for, in_flags, parse, read_config
 from streampca.errors import BusyError, InputError, SourceChanged, is_outage
-from streampca.flags import flag_for, in_flags, parse, read_config
 from streampca.jobs.settings import FIELDS, TAKES
 from streampca.version import __version__
 

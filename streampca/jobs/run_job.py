@@ -7,23 +7,23 @@ import logging
 from dataclasses import replace
 from typing import Any
 
-from streampca.core import limits
 from streampca.core.forms import Spectrum
 from streampca.core.options import Options
-from streampca.engine.division import TooBig
 from streampca.engine.machine import Machine
+from streampca.engine.partition import TooBig
 from streampca.errors import InputError
+from streampca.fitted import limits, record
+from streampca.fitted.checking import Checker
+from streampca.fitted.fit import Fit
 from streampca.jobs import inputs, scoring
 from streampca.jobs.applying import write_report
-from streampca.jobs.checking import Checker
 from streampca.jobs.learning import Lesson, counts_of, lesson_for
 from streampca.jobs.result import Result
 from streampca.jobs.settings import Settings, split
 from streampca.location import Location, PathLike
 from streampca.sources.alignment import align
 from streampca.sources.rows import Rows
-from streampca.storage import model_file, record
-from streampca.storage.fit import Fit
+from streampca.storage import model_file
 from streampca.storage.outputs import ERRORS, MODEL, PAGE, REPORT, RUN, SCORES, Outputs, claim
 
 log = logging.getLogger("streampca")
