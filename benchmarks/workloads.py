@@ -214,7 +214,6 @@ def _small() -> list[Workload]:
     return [
         *streams,
         duel("transform-1x64", case(2000, 64), one_row, small.sklearn_incremental, 5),
-        duel("fit-1000x50", case(1000, 50), partial(small.fit), peers.sklearn_pca, 1),
         Workload("small/help", case(1000, 50), start_ups, [time_within(2, "import numpy")], False),
     ]
 

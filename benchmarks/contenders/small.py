@@ -42,15 +42,6 @@ def transform_row(trial: Trial, make: Factory) -> None:
             pca.transform(row)
 
 
-def fit(trial: Trial, make: Factory, calls: int = 200) -> np.ndarray:
-    """`fit` of a new estimator."""
-    x = trial.load()
-    with trial.timed(calls):
-        for _ in range(calls):
-            variances = make(trial.case).fit(x).explained_variance_
-    return variances
-
-
 def start_up(trial: Trial, arguments: tuple[str, ...], calls: int = 5) -> None:
     """A new interpreter with these arguments, from start to exit."""
     with trial.timed(calls):

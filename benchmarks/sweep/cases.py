@@ -19,11 +19,8 @@ INTERFACES = {
     "inverse_transform": ("estimator",),
     "reconstruction_error": ("estimator",),
     "score_samples": ("estimator",),
-    "save": ("estimator",),
-    "load": ("estimator",),
     "project": ("jobs", "command line"),
     "reconstruct": ("jobs", "command line"),
-    "report": ("jobs", "command line"),
     "update": ("jobs", "command line"),
 }
 MOST_CHUNKS = 500

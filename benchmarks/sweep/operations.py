@@ -24,19 +24,6 @@ def _method(trial: Trial, name: str) -> None:
         np.asarray(getattr(pca, name)(x))
 
 
-def _save(trial: Trial) -> None:
-    pca = _fitted(trial)
-    with trial.timed():
-        pca.save(trial.scratch / "model.npz")
-
-
-def _load(trial: Trial) -> np.ndarray:
-    model = trial.scratch / "model.npz"
-    _fitted(trial).save(model)
-    with trial.timed():
-        return ours.saved_variances(model)
-
-
 def _merge(trial: Trial, by_command: bool) -> np.ndarray:
     halves = np.array_split(trial.load(), 2)
     first, second = (ours.estimator(trial.case).partial_fit(half) for half in halves)
@@ -58,7 +45,7 @@ def _job(trial: Trial, name: str, interface: ours.Interface) -> None:
         scores = trial.scratch / "scores.zarr"
         ours.call_job("project", source, model=model, out=scores)
         source = str(scores)
-    out = trial.scratch / ("report" if name == "report" else "out.zarr")
+    out = trial.scratch / "out.zarr"
     with trial.timed():
         interface(name, source, model=model, out=out)
 
@@ -78,10 +65,6 @@ def contender(draw: Draw) -> Contender:
             return partial(ours.update_job, interface=interface)
         case "merge":
             return partial(_merge, by_command=by_command)
-        case "save":
-            return _save
-        case "load":
-            return _load
-        case "project" | "reconstruct" | "report":
+        case "project" | "reconstruct":
             return partial(_job, name=draw.operation, interface=interface)
     return partial(_method, name=draw.operation)

@@ -1,6 +1,5 @@
 """The peers that could do a drawn operation, and the limit that stands in when none can."""
 
-import pickle
 from functools import partial
 from typing import Any
 
@@ -26,8 +25,7 @@ def _fitted(trial: Trial) -> Any:
 def _sklearn_operation(trial: Trial, operation: str) -> None:
     import zarr
 
-    pca, file = _fitted(trial), trial.scratch / "model.pickle"
-    file.write_bytes(pickle.dumps(pca))
+    pca = _fitted(trial)
     held = trial.source() if trial.case.container == "numpy" else None
 
     def rows() -> np.ndarray:
@@ -40,10 +38,6 @@ def _sklearn_operation(trial: Trial, operation: str) -> None:
         x = rows()
         return np.square(x - pca.inverse_transform(pca.transform(x)))
 
-    def report() -> object:
-        found = squares()
-        return write("errors.zarr", found.sum(axis=1)), found.mean(axis=0)
-
     scores = pca.transform(rows())
     stored = write("scores.zarr", scores) if operation == "reconstruct" else None
     work = {
@@ -51,11 +45,8 @@ def _sklearn_operation(trial: Trial, operation: str) -> None:
         "inverse_transform": lambda: pca.inverse_transform(scores),
         "reconstruction_error": lambda: squares().sum(axis=1),
         "score_samples": lambda: pca.score_samples(rows()),
-        "save": lambda: file.write_bytes(pickle.dumps(pca)),
-        "load": lambda: pickle.loads(file.read_bytes()),
         "project": lambda: write("out.zarr", pca.transform(rows())),
         "reconstruct": lambda: write("out.zarr", pca.inverse_transform(stored[:])),
-        "report": report,
     }[operation]
     with trial.timed():
         work()
@@ -73,8 +64,6 @@ def _dask_operation(trial: Trial, operation: str) -> None:
                 plain_dask.compute(plain_dask.squared_residuals(x, model).sum(axis=1))
             case "project":
                 plain_dask.compute(plain_dask.write(plain_dask.scores(x, model), trial, "out.zarr"))
-            case "report":
-                plain_dask.report(x, model, trial)
 
 
 def _fitters(case: Case, streaming: bool) -> dict[str, Contender]:
@@ -112,7 +101,7 @@ def candidates(draw: Draw) -> dict[str, Contender]:
     if operation == "merge" or too_wide:
         return {}
     found: dict[str, Contender] = {"scikit-learn": partial(_sklearn_operation, operation=operation)}
-    blockwise = operation in ("transform", "reconstruction_error", "project", "report")
+    blockwise = operation in ("transform", "reconstruction_error", "project")
     if blockwise and case.container != "numpy":
         found["plain Dask"] = partial(_dask_operation, operation=operation)
     return found
