@@ -5,7 +5,7 @@ python pipelines/batch.py data.zarr --out results -k 20
 
 import argparse
 
-from streampca import InputError, jobs
+from streampca import BusyError, InputError, jobs
 
 
 def main() -> None:
@@ -22,6 +22,11 @@ def main() -> None:
         report = jobs.report(args.source, model, args.out)
     except InputError as error:
         parser.exit(2, f"Error: {error}\n")
+    except BusyError as error:
+        parser.exit(4, f"Error: {error}\n")
+    except OSError as error:
+        reason = " ".join(str(error).split())
+        parser.exit(1, f"Error: {type(error).__name__}: {reason}\n")
     print(f"{fitted.components} components, mean squared error {report.mean_error:.4g}")
 
 

@@ -10,14 +10,15 @@ import argparse
 import json
 import sys
 
+import fsspec
+
 import streampca
 from streampca import BusyError, InputError, jobs
-from streampca.location import Location
 
 
 def nightly(source: list[str], out: str, k: float, max_flagged: float) -> int:
     model = f"{out}/model.npz"
-    if not Location.of(model).exists():
+    if not exists(model):
         first = jobs.run(source, f"{out}/first", n_components=k)
         streampca.load(f"{out}/first/model.npz").save(model)
         print(f"Fitted {first.rows:,} rows.")
@@ -34,10 +35,28 @@ def nightly(source: list[str], out: str, k: float, max_flagged: float) -> int:
 
 
 def failed_last(out: str) -> bool:
-    if not (latest := Location.of(f"{out}/latest/report.json")).exists():
+    latest = f"{out}/latest/report.json"
+    if not exists(latest):
         return False
-    with latest.open() as file:
-        return bool(json.load(file)["gates"]["failed"])
+    filesystem, path = fsspec.url_to_fs(latest)
+    return bool(json.loads(filesystem.cat_file(path))["gates"]["failed"])
+
+
+def exists(url: str) -> bool:
+    """fsspec's own `exists` takes an outage for an absence, and the model would be replaced."""
+    try:
+        filesystem, path = fsspec.url_to_fs(url)
+        filesystem.invalidate_cache()  # Another job may have written since this process listed.
+        filesystem.info(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    except OSError:
+        raise
+    except Exception:
+        # If the URL is at fault, this raises an InputError that says why and hides credentials.
+        jobs.info(url)
+        raise
+    return True
 
 
 def main() -> None:
@@ -49,8 +68,13 @@ def main() -> None:
     args = parser.parse_args()
     try:
         sys.exit(nightly(args.source, args.out, args.k or 0.95, args.max_flagged))
-    except (InputError, BusyError) as error:
-        parser.exit(4 if isinstance(error, BusyError) else 2, f"Error: {error}\n")
+    except InputError as error:
+        parser.exit(2, f"Error: {error}\n")
+    except BusyError as error:
+        parser.exit(4, f"Error: {error}\n")
+    except OSError as error:
+        reason = " ".join(str(error).split())
+        parser.exit(1, f"Error: {type(error).__name__}: {reason}\n")
 
 
 if __name__ == "__main__":

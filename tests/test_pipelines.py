@@ -1,17 +1,22 @@
 """The scripts in pipelines/, run as users run them."""
 
+import ast
+import errno
 import runpy
 import sys
 from pathlib import Path
 
+import fsspec
 import numpy as np
 import pytest
 import zarr
 
 import streampca
+from streampca import jobs
 from tests.reference import assert_agrees, batch_pca, read, sample, store
 
 X = sample(4000, 16)
+PIPELINES = Path(__file__).parents[1] / "pipelines"
 
 
 @pytest.fixture
@@ -20,7 +25,7 @@ def script(cli, monkeypatch):
         name, *words = command.split()
         monkeypatch.setattr(sys, "argv", [name, *words])
         try:
-            runpy.run_path(Path(__file__).parents[1] / "pipelines" / name, run_name="__main__")
+            runpy.run_path(PIPELINES / name, run_name="__main__")
         except SystemExit as stop:
             return stop.code
         return 0
@@ -58,3 +63,59 @@ def test_rolling_merges_the_last_periods(script):
         np.save("today.npy", X[1000 * month : 1000 * (month + 1)])
         assert script(f"rolling.py today.npy --period m{month + 7} --out out --window 2 -k 3") == 0
     assert_agrees(streampca.load("out/model.npz"), batch_pca(X[2000:]))
+
+
+def test_pipelines_write_to_an_object_store(script, s3):
+    night = "nightly.py x.zarr --out s3://bucket/nightly -k 4"
+    array = zarr.open_array(store("x.zarr", X[:2000], (500, 16)))
+    assert (script(night), script(night)) == (0, 0)
+    array.append(X[2000:2100] + 9)
+    assert (script(night), script(night)) == (3, 3)
+    for week in (0, 1, 2):
+        np.save("today.npy", X[1000 * week : 1000 * (week + 1)])
+        options = f"--period w{week + 8} --out s3://bucket/rolling --window 2 -k 3"
+        assert script(f"rolling.py today.npy {options}") == 0
+    assert_agrees(streampca.load("s3://bucket/rolling/model.npz"), batch_pca(X[1000:3000]))
+
+
+@pytest.mark.parametrize("out", ["s3://name:hunter2@bucket/out", "nonesuch://bucket/out"])
+def test_nightly_refuses_an_unusable_url(script, s3, capsys, out):
+    store("x.zarr", X)
+    assert script(f"nightly.py x.zarr --out {out}") == 2
+    assert "hunter2" not in capsys.readouterr().err
+
+
+def outage(*arguments, **keywords):
+    raise OSError(errno.EIO, "The disk\nis gone")
+
+
+@pytest.mark.parametrize("command", ["batch.py", "nightly.py", "rolling.py --period 1"])
+def test_an_outage_ends_with_one_line(script, monkeypatch, capsys, command):
+    monkeypatch.setattr(jobs, "fit", outage)
+    monkeypatch.setattr(jobs, "run", outage)
+    assert script(f"{command} x.zarr --out out") == 1
+    assert capsys.readouterr().err == "Error: OSError: [Errno 5] The disk is gone\n"
+
+
+def test_nightly_does_not_take_an_outage_for_the_first_night(script, monkeypatch):
+    store("x.zarr", X)
+    monkeypatch.setattr(fsspec.get_filesystem_class("file"), "info", outage)
+    assert script("nightly.py x.zarr --out out") == 1
+    assert not Path("out").exists()
+
+
+@pytest.mark.parametrize("path", sorted(PIPELINES.glob("*.py")), ids=lambda path: path.name)
+def test_pipelines_use_only_public_names(path):
+    used = set()
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            used |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            used |= {f"{node.module}.{alias.name}" for alias in node.names}
+        elif isinstance(node, ast.Attribute) and "(" not in ast.unparse(node):
+            used.add(ast.unparse(node))
+    ours = {name for name in used if name.partition(".")[0] in ("streampca", "jobs")}
+    public = {"streampca", *(f"streampca.{name}" for name in streampca.__all__)}
+    public |= {f"{home}.{name}" for home in ("jobs", "streampca.jobs") for name in jobs.__all__}
+    assert ours
+    assert ours - public == set()
