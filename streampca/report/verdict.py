@@ -6,66 +6,115 @@ from typing import Any
 
 import numpy as np
 
+# A concern needs a change that matters, plus room for the noise of sampling. That room is given
+# for one row, and shrinks with the square root of the rows scored.
+_FLAGGED_FACTOR = 2  # Times the share flagged by chance, since the limits are only estimates.
+_FLAGGED_NOISE = 3  # Standard errors of that share.
+_ERROR_FACTOR = 1.25  # Times the error expected of new rows; a smaller rise is seldom worth a look.
+_ERROR_NOISE = 4  # About 3 standard errors: a squared error's deviation is up to 1.4 of its mean.
+_MEAN_SHIFT = 0.2  # Training spreads: what is conventionally called a small effect.
+_MEAN_NOISE = 3  # Standard errors of the mean.
+_FAR_FACTOR = 5  # Times a limit, since ordinary rows often pass it by less. A message says "five".
+
 
 def number(value: float | None) -> str:
+    """Three significant digits, or all the whole digits where that avoids an exponent."""
     if value is None:
         return "–"
-    return f"{value:,.0f}" if isinstance(value, int) or 1000 <= abs(value) < 1e9 else f"{value:.3g}"
+    if isinstance(value, int) or 1000 <= abs(value) < 1e9:
+        return f"{value:,.0f}"
+    return f"{value:.3g}"
 
 
 def percent(share: float | None) -> str:
+    """One decimal, or two near the ends, where one would suggest all or none."""
     if share is None:
         return "–"
-    return f"{share:.2%}" if 0.999 < share < 0.99995 or 0 < share < 0.001 else f"{share:.1%}"
+    if 0.999 < share < 0.99995 or 0 < share < 0.001:
+        return f"{share:.2%}"
+    return f"{share:.1%}"
 
 
 def verdict(report: dict[str, Any]) -> tuple[str, list[str]]:
     """How alarming the report is, and the reasons in plain words, the gravest first."""
-    drift, limits, gates, flagged = (report[key] for key in ("drift", "limits", "gates", "flagged"))
-    scored, chance = report["rows"] - report["skipped_rows"], 1 - limits["confidence"] ** 2
-    failures = {
+    failures = _failed_gates(report["gates"])
+    concerns = _concerns(report)
+    if failures:
+        return "bad", failures + concerns
+    if concerns:
+        return "warn", concerns
+    if report["training"]:
+        return "good", ["No row stands far out."]
+    return "good", ["The data looks like the training data."]
+
+
+def _failed_gates(gates: dict[str, Any]) -> list[str]:
+    messages = {
         "max_error": f"The mean error is above the gate of {number(gates['max_error'])}.",
         "max_flagged": f"More rows are flagged than the {percent(gates['max_flagged'])} allowed.",
     }
-    concerns = []
-    if flagged["share"] > 2 * chance + 3 * np.sqrt(chance / scored):
-        concerns.append(
-            f"{percent(flagged['share'])} of the rows are flagged, "
-            f"where {percent(chance)} would be by chance."
-        )
+    return [messages[gate] for gate in gates["failed"]]
+
+
+def _concerns(report: dict[str, Any]) -> list[str]:
+    scored = report["rows"] - report["skipped_rows"]
+    concerns = [_many_flagged(report, scored)]
     if not report["training"]:
-        usual = drift["expected_error_ratio"] * (1.25 + 4 / np.sqrt(scored))
-        if (drift["error_ratio"] or 0) > usual:
-            concerns.append(
-                f"The error is {number(drift['error_ratio'])} times what it was in training."
-            )
-        if (drift["mean_shift"] or 0) > 0.2 + 3 / np.sqrt(scored):
-            concerns.append(
-                f"The mean has moved by {number(drift['mean_shift'])} times "
-                "the training data's spread."
-            )
-    far = [
-        row for row in report["worst_rows"] if row["squared_error"] > 5 * limits["squared_error"]
-    ]
-    if far:
-        count = (
-            f"At least {len(far)}" if len(far) == len(report["worst_rows"]) < scored else len(far)
-        )
-        concerns.append(
-            f"{count} {'rows fit' if len(far) > 1 else 'row fits'} very badly, at over five "
-            f"times the error limit. The worst is row {far[0]['row']:,}."
-        )
-    if report["t2"]["max"] > 5 * limits["t2"]:
-        concerns.append(
-            f"The most extreme row has a T² of {number(report['t2']['max'])}, where the limit is "
-            f"{number(limits['t2'])}."
-        )
+        concerns.append(_error_rose(report["drift"], scored))
+        concerns.append(_mean_moved(report["drift"], scored))
+    concerns.append(_far_rows(report, scored))
+    concerns.append(_extreme_t2(report))
     if not report["model"]["within_tolerance"]:
         concerns.append("The model's variances may be less accurate than the tolerance.")
-    if gates["failed"]:
-        return "bad", [failures[gate] for gate in gates["failed"]] + concerns
-    if concerns:
-        return "warn", concerns
-    return "good", [
-        "No row stands far out." if report["training"] else "The data looks like the training data."
-    ]
+    return [concern for concern in concerns if concern is not None]
+
+
+def _many_flagged(report: dict[str, Any], scored: int) -> str | None:
+    share = report["flagged"]["share"]
+    chance = 1 - report["limits"]["confidence"] ** 2  # Either of two limits can flag a row.
+    if share > _FLAGGED_FACTOR * chance + _FLAGGED_NOISE * np.sqrt(chance / scored):
+        return (
+            f"{percent(share)} of the rows are flagged, where {percent(chance)} would be by chance."
+        )
+    return None
+
+
+def _error_rose(drift: dict[str, Any], scored: int) -> str | None:
+    ratio = drift["error_ratio"]
+    usual = drift["expected_error_ratio"] * (_ERROR_FACTOR + _ERROR_NOISE / np.sqrt(scored))
+    if ratio is not None and ratio > usual:
+        return f"The error is {number(ratio)} times what it was in training."
+    return None
+
+
+def _mean_moved(drift: dict[str, Any], scored: int) -> str | None:
+    shift = drift["mean_shift"]
+    if shift is not None and shift > _MEAN_SHIFT + _MEAN_NOISE / np.sqrt(scored):
+        return f"The mean has moved by {number(shift)} times the training data's spread."
+    return None
+
+
+def _far_rows(report: dict[str, Any], scored: int) -> str | None:
+    listed = report["worst_rows"]
+    threshold = _FAR_FACTOR * report["limits"]["squared_error"]
+    far = [row for row in listed if row["squared_error"] > threshold]
+    if not far:
+        return None
+    may_be_more = len(far) == len(listed) and len(listed) < scored
+    count = f"At least {len(far)}" if may_be_more else str(len(far))
+    rows_fit = "rows fit" if len(far) > 1 else "row fits"
+    return (
+        f"{count} {rows_fit} very badly, at over five times the error limit. "
+        f"The worst is row {far[0]['row']:,}."
+    )
+
+
+def _extreme_t2(report: dict[str, Any]) -> str | None:
+    largest = report["t2"]["max"]
+    limit = report["limits"]["t2"]
+    if largest > _FAR_FACTOR * limit:
+        return (
+            f"The most extreme row has a T² of {number(largest)}, "
+            f"where the limit is {number(limit)}."
+        )
+    return None
