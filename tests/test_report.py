@@ -1,10 +1,12 @@
 """The report's numbers against NumPy, its alarms against planted faults, and its page."""
 
+import doctest
 import json
 import shutil
 from pathlib import Path
 
 import matplotlib.figure
+import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
@@ -182,3 +184,16 @@ def test_plots_draw_on_the_axes_given(quick, width):
     np.testing.assert_allclose(
         np.transpose(getattr(line, data)()), pca.inverse_transform(pca.transform(x))
     )
+
+
+@pytest.mark.parametrize("name", plots.__all__)
+def test_each_plot_has_an_example_that_runs(quick, name):
+    plt.switch_backend("Agg")
+    text = getattr(plots, name).__doc__
+    for heading in ("Parameters", "Returns", "Examples"):
+        assert f"{heading}\n" in text
+    assert f"plots.{name}(" in text
+    example = doctest.DocTestParser().get_doctest(text, {}, name, None, 0)
+    outcome = doctest.DocTestRunner(verbose=False).run(example)
+    plt.close("all")
+    assert outcome.attempted and not outcome.failed
