@@ -19,10 +19,14 @@ from streampca.version import __version__
 
 SCHEMA_VERSION = 1
 QUANTILES = (0.5, 0.9, 0.95, 0.99, 0.999)
-FEW_FEATURES = 12
-_WORST_FEATURES = 10
-_PROFILES = 3
-_HISTOGRAM_BINS = 60
+FEW_FEATURES = 12  # As many labelled bars as fit in one figure.
+_WORST_FEATURES = 10  # Lines in the page's table; `feature_rmse` has every feature.
+_PROFILES = 3  # Rows given in full. Each can add thousands of values to the file.
+_LONGEST_OPTION = 8  # Values of an array option that still fit on a line.
+_ROUNDING_MARGIN = 10  # Times the model's rounding floor, which is itself only an estimate.
+_HISTOGRAM_BINS = 60  # At most, so that each stays a few pixels wide.
+_HISTOGRAM_TAIL = 0.001  # The share of rows clipped into the first bin, lest they stretch the axis.
+_HISTOGRAM_RANGE = 1e-12  # The least ratio of first edge to last, so that rounding gets no bins.
 
 
 def build(
@@ -34,24 +38,16 @@ def build(
     gates: dict[str, float | None],
     training: bool,
 ) -> dict[str, Any]:
-    """`flagged` counts rows past the error limit, the T² limit and either."""
-    model, count, step = fit.model, statistics.scored, course_step(rows.shape[0])
-    used = np.flatnonzero(model.mask)
-    counts, sums = statistics.course
-    mean, largest = sums.sum() / count, statistics.peaks.max()
-    score_means = statistics.score_squares / count
-    # The error with fewer components is the error with all plus the scores left out.
-    by_components = mean + np.append(np.cumsum(score_means[:0:-1])[::-1], 0)
-    scaling = model.scaling[used]
-    with np.errstate(divide="ignore", invalid="ignore"):
-        rmse = np.full(len(model.mean), np.nan)
-        rmse[used] = np.sqrt(statistics.feature_errors / count) / np.where(
-            scaling > 0, scaling, np.nan
-        )
-        course = sums / counts
-    blamed = np.argsort(-statistics.feature_errors, kind="stable")[:_WORST_FEATURES]
-    failed = {"max_error": mean, "max_flagged": flagged[2] / count}
-    sample = statistics.sample
+    """The report as plain values. `flagged` counts rows past the error limit, T²'s and either."""
+    model = fit.model
+    count = statistics.scored
+    past_error_limit, past_t2_limit, past_either = flagged
+    flagged_share = past_either / count
+    _, error_sums = statistics.course
+    mean_error = error_sums.sum() / count
+    largest_error = statistics.peaks.max()
+    mean_squared_scores = statistics.score_squares / count
+    rmse = _feature_rmse(fit, statistics)
     content = {
         "streampca": __version__,
         "schema_version": SCHEMA_VERSION,
@@ -62,37 +58,28 @@ def build(
         "rows": rows.shape[0],
         "skipped_rows": rows.shape[0] - count,
         "features": len(model.mean),
-        "features_used": len(used),
+        "features_used": np.count_nonzero(model.mask),
         "components": len(model.variances),
         "explained_variance": model.variances,
         "explained_variance_ratio": model.variance_ratios,
         "reconstruction_error": {
-            "mean": mean,
-            "max": largest,
-            "quantiles": _quantiles(statistics.errors, largest),
+            "mean": mean_error,
+            "max": largest_error,
+            "quantiles": _quantiles(statistics.errors, largest_error),
         },
         "t2": {
-            "mean": score_means @ model.inverse_deviations**2,
+            "mean": mean_squared_scores @ model.inverse_deviations**2,
             "max": statistics.t2.quantile(1),
             "quantiles": _quantiles(statistics.t2, np.inf),
         },
-        "error_by_components": by_components,
+        "error_by_components": _error_by_components(mean_error, mean_squared_scores),
         "limits": asdict(limits),
-        "flagged_rows": flagged[2],
-        "flagged": {"squared_error": flagged[0], "t2": flagged[1], "share": flagged[2] / count},
-        "gates": gates
-        | {"failed": [k for k, v in failed.items() if (gate := gates[k]) is not None and v > gate]},
-        "drift": _drift(fit, statistics, mean, training),
+        "flagged_rows": past_either,
+        "flagged": {"squared_error": past_error_limit, "t2": past_t2_limit, "share": flagged_share},
+        "gates": _gates(gates, {"max_error": mean_error, "max_flagged": flagged_share}),
+        "drift": _drift(fit, statistics, mean_error, training),
         "worst_rows": _worst_rows(fit, rows, statistics),
-        "worst_features": [
-            {
-                "feature": used[i],
-                "label": label,
-                "rmse": rmse[used[i]],
-                "share": _ratio(statistics.feature_errors[i], mean * count),
-            }
-            for i, label in zip(blamed, fit.layout.features.labels(used[blamed]), strict=True)
-        ],
+        "worst_features": _worst_features(fit, statistics, rmse, mean_error * count),
         "model": {
             "rows": fit.summary.used,
             "solver": fit.solver,
@@ -101,18 +88,9 @@ def build(
             "options": options_in_words(fit.options),
         },
         "feature_rmse": rmse,
-        "error_along_rows": {
-            "first_rows": _numbers(rows, np.arange(len(counts)) * step),
-            "mean": course,
-            "max": np.where(counts > 0, statistics.peaks, np.nan),
-        },
+        "error_along_rows": _error_along_rows(rows, statistics),
         "error_histogram": _histogram(statistics.errors),
-        "sample": {
-            "row": _numbers(rows, sample[:, 0]),
-            "squared_error": sample[:, 1],
-            "t2": sample[:, 2],
-            "scores": sample[:, 3:],
-        },
+        "sample": _sample(rows, statistics),
         "profiles": _profiles(fit, statistics),
     }
     return _plain(content)
@@ -129,15 +107,14 @@ def dumps(content: dict[str, Any]) -> str:
 
 def options_in_words(options: Options) -> dict[str, Any]:
     """The options that differ from the defaults, with long arrays only counted."""
-    values = {
-        name: getattr(options, name) for name in options.differences(Options()) if name != "memory"
-    }
-    return _plain(
-        {
-            k: f"{v.size:,} values" if isinstance(v, np.ndarray) and v.size > 8 else v
-            for k, v in values.items()
-        }
-    )
+    values = {}
+    for name in options.differences(Options()):
+        if name == "memory":
+            continue
+        value = getattr(options, name)
+        is_long = isinstance(value, np.ndarray) and value.size > _LONGEST_OPTION
+        values[name] = f"{value.size:,} values" if is_long else value
+    return _plain(values)
 
 
 def _quantiles(histogram: Histogram, largest: float) -> dict[str, float]:
@@ -148,51 +125,127 @@ def _ratio(part: float, whole: float) -> float | None:
     return part / whole if whole > 0 else None
 
 
+def _gates(gates: dict[str, float | None], measured: dict[str, float]) -> dict[str, Any]:
+    failed = []
+    for name, value in measured.items():
+        gate = gates[name]
+        if gate is not None and value > gate:
+            failed.append(name)
+    return {**gates, "failed": failed}
+
+
+def _error_by_components(mean_error: float, mean_squared_scores: np.ndarray) -> np.ndarray:
+    """The error with fewer components is the error with all plus the scores left out."""
+    from_here_on = np.cumsum(mean_squared_scores[::-1])[::-1]
+    left_out = np.append(from_here_on[1:], 0)
+    return mean_error + left_out
+
+
+def _divisors(fit: Fit) -> np.ndarray:
+    """Dividing by these restores the input's units. NaN where the scaling erased a feature."""
+    model = fit.model
+    return np.where(model.scaling > 0, model.scaling, np.nan)
+
+
+def _feature_rmse(fit: Fit, statistics: Statistics) -> np.ndarray:
+    """In the input's units, with NaN for features that the model does not use."""
+    model = fit.model
+    rmse = np.full(len(model.mean), np.nan)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        rmse[model.mask] = np.sqrt(statistics.feature_errors / statistics.scored)
+        return rmse / _divisors(fit)
+
+
+def _worst_features(
+    fit: Fit, statistics: Statistics, rmse: np.ndarray, total_error: float
+) -> list[dict[str, Any]]:
+    order = np.argsort(-statistics.feature_errors, kind="stable")[:_WORST_FEATURES]
+    errors = statistics.feature_errors[order]
+    features = np.flatnonzero(fit.model.mask)[order]
+    labels = fit.layout.features.labels(features)
+    return [
+        {
+            "feature": feature,
+            "label": label,
+            "rmse": rmse[feature],
+            "share": _ratio(error, total_error),
+        }
+        for feature, label, error in zip(features, labels, errors, strict=True)
+    ]
+
+
+def _error_along_rows(rows: Rows, statistics: Statistics) -> dict[str, np.ndarray]:
+    counts, sums = statistics.course
+    starts = np.arange(len(counts)) * course_step(rows.shape[0])
+    with np.errstate(divide="ignore", invalid="ignore"):
+        means = sums / counts
+    return {
+        "first_rows": _row_numbers(rows, starts),
+        "mean": means,
+        "max": np.where(counts > 0, statistics.peaks, np.nan),
+    }
+
+
+def _sample(rows: Rows, statistics: Statistics) -> dict[str, np.ndarray]:
+    sample = statistics.sample
+    return {
+        "row": _row_numbers(rows, sample[:, 0]),
+        "squared_error": sample[:, 1],
+        "t2": sample[:, 2],
+        "scores": sample[:, 3:],
+    }
+
+
 def _drift(fit: Fit, statistics: Statistics, mean_error: float, training: bool) -> dict[str, Any]:
-    model, count = fit.model, statistics.scored
+    """How the rows scored differ from those that the model was fitted to."""
+    model = fit.model
+    count = statistics.scored
     kept = statistics.score_squares.sum() / count
-    usual = model.residual_variances[0] * fit.summary.freedom / model.weight
+    training_error = model.residual_variances[0] * fit.summary.freedom / model.weight
     shift = statistics.feature_sums / count
     if not model.center:
         shift = shift - (model.mean * model.scaling)[model.mask]
     spread = fit.summary.squares @ fit.summary.scaling(fit.options) ** 2 / fit.summary.freedom
     # Rounding is all there is to compare when the components explain everything.
-    resolved = usual > (10 * model.floor) ** 2 * model.total_variance
+    resolved = training_error > (_ROUNDING_MARGIN * model.floor) ** 2 * model.total_variance
     return {
         "mean_shift": _ratio(np.sqrt(shift @ shift), np.sqrt(spread)),
         "variance_retained": _ratio(kept, kept + mean_error),
         "training_variance_retained": model.variance_ratios.sum(),
-        "error_ratio": mean_error / usual if resolved else None,
+        "error_ratio": mean_error / training_error if resolved else None,
         "expected_error_ratio": 1.0 if training else model.optimism,
     }
 
 
 def _worst_rows(fit: Fit, rows: Rows, statistics: Statistics) -> list[dict[str, Any]]:
-    model, worst = fit.model, statistics.worst
-    used = np.flatnonzero(model.mask)
-    scaling = np.where(model.scaling > 0, model.scaling, np.nan)
+    worst = statistics.worst
+    used = np.flatnonzero(fit.model.mask)
+    divisors = _divisors(fit)
     entries = []
     for i, label in enumerate(rows.samples.labels(worst.rows)):
         part, row = rows.locate(int(worst.rows[i]))
         if part.source is not rows.parts[-1].source or part.offset:
-            label = f"{label} " * bool(label) + f"({part.source.name}, row {row:,})"
+            # With several sources, the overall number does not say where to look.
+            place = f"({part.source.name}, row {row:,})"
+            label = f"{label} {place}" if label else place
         features = used[worst.features[i]]
-        blame = zip(features, fit.layout.features.labels(features), worst.residuals[i], strict=True)
+        names = fit.layout.features.labels(features)
+        blamed = [
+            {
+                "feature": feature,
+                "label": name,
+                "residual": residual / divisors[feature],
+                "share": _ratio(residual**2, worst.errors[i]),
+            }
+            for feature, name, residual in zip(features, names, worst.residuals[i], strict=True)
+        ]
         entries.append(
             {
                 "row": part.offset + row,
                 "label": label,
                 "squared_error": worst.errors[i],
                 "t2": worst.t2[i],
-                "features": [
-                    {
-                        "feature": j,
-                        "label": name,
-                        "residual": r / scaling[j],
-                        "share": _ratio(r**2, worst.errors[i]),
-                    }
-                    for j, name, r in blame
-                ],
+                "features": blamed,
             }
         )
     return entries
@@ -200,17 +253,18 @@ def _worst_rows(fit: Fit, rows: Rows, statistics: Statistics) -> list[dict[str, 
 
 def _profiles(fit: Fit, statistics: Statistics) -> dict[str, Any]:
     """The few worst rows and their reconstructions, in the input's units."""
-    model, grid = fit.model, fit.layout.features.picture(PROFILE_POINTS)
+    model = fit.model
+    grid = fit.layout.features.picture(PROFILE_POINTS)
     if grid.ndim == 1:
         grid = grid[model.mask[grid]]
     kept = statistics.worst.profiles[:_PROFILES]
     values = np.full((len(kept), 2, *grid.shape), np.nan)
     values[..., model.mask[grid]] = kept
-    scaling = np.where(model.scaling > 0, model.scaling, np.nan)
-    values = values / scaling[grid] + model.subtracted[grid]
+    divisors = _divisors(fit)
+    values = values / divisors[grid] + model.subtracted[grid]
     few = grid.ndim == 1 and len(grid) <= FEW_FEATURES
     variances = derived.per_feature(
-        derived.variance, fit.summary, fit.options, len(scaling), np.nan
+        derived.variance, fit.summary, fit.options, len(divisors), np.nan
     )
     return {
         "features": grid,
@@ -222,23 +276,28 @@ def _profiles(fit: Fit, statistics: Statistics) -> dict[str, Any]:
     }
 
 
-def _numbers(rows: Rows, positions: np.ndarray) -> np.ndarray:
+def _row_numbers(rows: Rows, positions: np.ndarray) -> np.ndarray:
     """Positions among the rows scored, as row numbers of the data that was given."""
     index = np.searchsorted(rows.starts, positions, "right") - 1
     firsts = np.array([part.offset + part.start for part in rows.parts])
     return (firsts[index] + positions - rows.starts[index]).astype(np.int64)
 
 
-def _histogram(histogram: Histogram) -> dict[str, Any]:
+def _histogram(histogram: Histogram) -> dict[str, np.ndarray]:
+    """The errors in few enough bins to draw, of equal width on a logarithmic axis."""
     values = histogram.values()
     positive = values[values > 0]
     high = positive.max(initial=0) or 1.0
-    low = max(min(histogram.quantile(0.001) or high, high / 2), high * 1e-12)
-    edges = np.geomspace(
-        low, high, min(_HISTOGRAM_BINS, int(2 * histogram.counts.sum() ** 0.5)) + 1
-    )
+    low = histogram.quantile(_HISTOGRAM_TAIL) or high
+    low = min(low, high / 2)  # Errors that are all equal still need a range.
+    low = max(low, high * _HISTOGRAM_RANGE)
+    # Few rows in many bins would look like noise.
+    bins = min(_HISTOGRAM_BINS, int(2 * histogram.counts.sum() ** 0.5))
+    edges = np.geomspace(low, high, bins + 1)
     counts, _ = np.histogram(np.clip(values, low, high), edges, weights=histogram.counts)
-    return {"edges": edges, "counts": counts * bool(len(positive))}
+    if not len(positive):
+        counts = np.zeros_like(counts)  # Clipping must not make errors where there are none.
+    return {"edges": edges, "counts": counts}
 
 
 def _plain(value: Any) -> Any:
@@ -249,5 +308,8 @@ def _plain(value: Any) -> Any:
         return [_plain(item) for item in value]
     if isinstance(value, np.ndarray) and value.dtype.kind == "f":
         return np.where(np.isfinite(value), value, None).tolist()  # type: ignore[call-overload]
-    value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
-    return None if isinstance(value, float) and not np.isfinite(value) else value
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, float) and not np.isfinite(value):
+        return None
+    return value

@@ -7,7 +7,7 @@ import io
 import warnings
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,7 +15,17 @@ from streampca.fitted.fit import Fit
 from streampca.report import figures
 from streampca.report.verdict import number, percent, verdict
 
-_SHOWN = 3
+if TYPE_CHECKING:
+    from jinja2 import Template
+
+_SHOWN_COMPONENTS = 3  # Each figure takes time to draw, and `plots.component` shows the rest.
+_USUAL_SHARES = (0.8, 0.9, 0.95, 0.99)  # Of the variance: the common choices for `n_components`.
+_FIGURE_INCHES = (3.9, 2.6)  # Narrow enough for its text to stay legible on a phone.
+# Margins, as shares of the figure. They are fixed, since a layout takes longer than the drawing.
+_LEFT = 0.17  # Room for numbers and an axis label.
+_LEFT_FOR_NAMES = 0.38  # Room for the names of features.
+_BOTTOM = 0.17
+_TOP_AND_RIGHT = 0.04
 # Text stays text, so that the browser's fonts show names in any script.
 _STYLE = {
     "svg.fonttype": "none",
@@ -31,33 +41,44 @@ _STYLE = {
 
 
 def render(report: dict[str, Any], fit: Fit) -> str:
+    """The page for the content of report.json, with its figures inside it."""
     import matplotlib.style
 
-    shown = range(min(_SHOWN, report["components"]))
+    def draw(name: str) -> str:
+        return _picture(partial(getattr(figures, name), report))
+
     exact = report["reconstruction_error"]["max"] <= fit.model.negligible_error
     named = fit.layout.features.names is not None
-    few = report["profiles"]["labels"] is not None
     # The warnings are of missing glyphs, and of limits that are degenerate for constant data.
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings(action="ignore"):
         return _template().render(
             r=report,
             exact=exact,
             verdict=verdict(report),
-            needed=_needed(report),
+            needed=_components_needed(report),
             gridded=len(fit.layout.features.plane) == 2,
-            draw=lambda name: _picture(partial(getattr(figures, name), report)),
-            worst=[
-                _picture(partial(figures.worst_row, report, i), 0.38 if named and few else 0.17)
-                for i in range(0 if exact else len(report["profiles"]["values"]))
-            ],
-            components=[
-                _picture(partial(figures.component, fit, i), 0.38 if named else 0.17) for i in shown
-            ],
+            draw=draw,
+            worst=[] if exact else _worst_row_pictures(report, named),
+            components=_component_pictures(report, fit, named),
         )
 
 
+def _worst_row_pictures(report: dict[str, Any], named: bool) -> list[str]:
+    profiles = report["profiles"]
+    as_bars = profiles["labels"] is not None
+    left = _LEFT_FOR_NAMES if named and as_bars else _LEFT
+    ranks = range(len(profiles["values"]))
+    return [_picture(partial(figures.worst_row, report, rank), left) for rank in ranks]
+
+
+def _component_pictures(report: dict[str, Any], fit: Fit, named: bool) -> list[str]:
+    left = _LEFT_FOR_NAMES if named else _LEFT
+    shown = range(min(_SHOWN_COMPONENTS, report["components"]))
+    return [_picture(partial(figures.component, fit, index), left) for index in shown]
+
+
 @cache
-def _template() -> Any:
+def _template() -> Template:
     import jinja2
 
     environment = jinja2.Environment(
@@ -69,22 +90,21 @@ def _template() -> Any:
     return environment.get_template("page.html")
 
 
-def _picture(draw: Callable[..., Any], left: float = 0.17) -> str:
+def _picture(draw: Callable[..., object], left: float = _LEFT) -> str:
     """A figure as an image's address. Inside an image, no text from the data can act as markup."""
     from matplotlib.figure import Figure
 
-    figure = Figure((3.9, 2.6), dpi=72, frameon=False)
-    # Fixed margins, because working out a layout takes longer than drawing.
-    draw(ax=figure.add_axes((left, 0.17, 0.96 - left, 0.79)))
-    figure.savefig(text := io.StringIO(), format="svg", metadata={"Date": None, "Creator": None})
-    return "data:image/svg+xml;base64," + base64.b64encode(text.getvalue().encode()).decode()
+    figure = Figure(_FIGURE_INCHES, dpi=72, frameon=False)  # SVG has 72 points to the inch.
+    width = 1 - _TOP_AND_RIGHT - left
+    height = 1 - _TOP_AND_RIGHT - _BOTTOM
+    draw(ax=figure.add_axes((left, _BOTTOM, width, height)))
+    svg = io.StringIO()
+    figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
+    return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue().encode()).decode()
 
 
-def _needed(report: dict[str, Any]) -> list[tuple[float, int]]:
+def _components_needed(report: dict[str, Any]) -> list[tuple[float, int]]:
     """How many components reach each of the usual shares."""
     running = np.cumsum(report["explained_variance_ratio"])
-    return [
-        (s, int(np.searchsorted(running, s)) + 1)
-        for s in (0.8, 0.9, 0.95, 0.99)
-        if running[-1] >= s
-    ]
+    reached = [share for share in _USUAL_SHARES if running[-1] >= share]
+    return [(share, int(np.searchsorted(running, share)) + 1) for share in reached]
