@@ -7,6 +7,7 @@ import json
 import os
 import signal
 import sys
+from dataclasses import dataclass
 from typing import Any
 
 import click
@@ -20,75 +21,137 @@ from streampca.version import __version__
 
 _RETRY = "Retry with the same command: finished work is kept."
 
-# Each command's argument, its paths, and its help.
-_MODEL = ("model", "FILE", "The model to use.")
-_NEW_MODEL = ("model", "FILE", "The model to write.")
-_FOLDER = ("out", "DIR", "The folder to write.")
-_GROUP = ("out", "ZARR", "The Zarr group to write.")
-_COMMANDS: dict[str, tuple[str | None, list[tuple[str, str, str]], str]] = {
-    "demo": (None, [_FOLDER], "Make sample data and run the chain on it."),
-    "run": ("SOURCE...", [_FOLDER], "Fit, project and report; a rerun does only what is needed."),
-    "fit": ("SOURCE...", [_NEW_MODEL], "Fit a new model."),
-    "update": ("SOURCE...", [_MODEL], "Add the rows that a model has not seen."),
-    "merge": ("FILE...", [_NEW_MODEL], "Merge models of different rows."),
-    "project": ("SOURCE...", [_MODEL, _GROUP], "Write the scores of some data."),
-    "reconstruct": ("SCORES", [_MODEL, _GROUP], "Write the data that some scores stand for."),
-    "report": ("SOURCE...", [_MODEL, _FOLDER], "Report how well a model describes some data."),
-    "info": ("FILE|SOURCE...", [], "Show what is understood of a model or a source."),
+# New objects between garbage collections. At Python's default, collecting among the libraries'
+# objects, on import and at exit, takes over a tenth of a short job.
+_COLLECTION_THRESHOLD = 50_000
+
+_DONE = 0
+_FAILED = 1
+_BAD_INPUT = 2
+_GATE_FAILED = 3
+_BUSY = 4
+
+
+@dataclass(frozen=True)
+class _PathFlag:
+    """A flag that names a file or folder."""
+
+    name: str
+    metavar: str
+    help: str
+
+
+@dataclass(frozen=True)
+class _Command:
+    """What a job takes on the command line, beyond its options."""
+
+    argument: str | None  # As the usage line shows it. With "...", there may be several.
+    paths: list[_PathFlag]
+    help: str
+
+
+_MODEL = _PathFlag("model", "FILE", "The model to use.")
+_NEW_MODEL = _PathFlag("model", "FILE", "The model to write.")
+_FOLDER = _PathFlag("out", "DIR", "The folder to write.")
+_GROUP = _PathFlag("out", "ZARR", "The Zarr group to write.")
+_COMMANDS = {
+    "demo": _Command(None, [_FOLDER], "Make sample data and run the chain on it."),
+    "run": _Command(
+        "SOURCE...", [_FOLDER], "Fit, project and report; a rerun does only what is needed."
+    ),
+    "fit": _Command("SOURCE...", [_NEW_MODEL], "Fit a new model."),
+    "update": _Command("SOURCE...", [_MODEL], "Add the rows that a model has not seen."),
+    "merge": _Command("FILE...", [_NEW_MODEL], "Merge models of different rows."),
+    "project": _Command("SOURCE...", [_MODEL, _GROUP], "Write the scores of some data."),
+    "reconstruct": _Command(
+        "SCORES", [_MODEL, _GROUP], "Write the data that some scores stand for."
+    ),
+    "report": _Command(
+        "SOURCE...", [_MODEL, _FOLDER], "Report how well a model describes some data."
+    ),
+    "info": _Command("FILE|SOURCE...", [], "Show what is understood of a model or a source."),
 }
 
 
-def _execute(job: str, flags: dict[str, Any]) -> int:
-    as_json, quiet, config = flags.pop("json"), flags.pop("quiet"), flags.pop("config", None)
+def _keywords(job: str, flags: dict[str, Any]) -> dict[str, Any]:
+    """The job's arguments: those in the config file, overridden by the flags that were given."""
+    config = flags.pop("config", None)
     if flags.pop("latitude_weights", False):
         if flags["feature_weights"]:
             raise InputError("Give --latitude-weights or --feature-weights, not both.")
         flags["feature_weights"] = "latitude"
-    argument, paths, _ = _COMMANDS[job]
-    needed = {"source": argument} | {name: f"--{name}" for name, _, _ in paths}
+    command = _COMMANDS[job]
+    needed = {"source": command.argument} | {path.name: f"--{path.name}" for path in command.paths}
     stored = read_config(config) if config else {}
-    values = {k: v for k, v in stored.items() if k in needed or k in TAKES[job]}
-    given = {k: v for k, v in flags.items() if v not in (None, ())}
-    values |= {k: parse(k, v) if k in FIELDS else v for k, v in given.items()}
+    values = {name: value for name, value in stored.items() if name in needed or name in TAKES[job]}
+    for name, value in flags.items():
+        if value not in (None, ()):
+            values[name] = parse(name, value) if name in FIELDS else value
     lacking = [str(shown) for name, shown in needed.items() if name not in values]
     if lacking and job != "demo":
         raise click.UsageError(f"Missing {' and '.join(lacking)}.", click.get_current_context())
+    return values
+
+
+def _execute(job: str, flags: dict[str, Any]) -> int:
+    """Run a job, print what it did, and return the exit code."""
+    as_json = flags.pop("json")
+    quiet = flags.pop("quiet")
+    keywords = _keywords(job, flags)
+    positional = [keywords.pop("source")] if _COMMANDS[job].argument else []
     with console.showing_progress(quiet):
-        result = getattr(jobs, job)(*([values.pop("source")] if argument else []), **values)
+        result = getattr(jobs, job)(*positional, **keywords)
     facts = result if isinstance(result, dict) else vars(result)
     facts = {key: value for key, value in facts.items() if key != "report"}
     click.echo(json.dumps(facts) if as_json else console.summary(facts))
-    return 3 if facts.get("failed_gates") else 0
+    return _GATE_FAILED if facts.get("failed_gates") else _DONE
 
 
-def _command(job: str) -> click.Command:
-    argument, paths, text = _COMMANDS[job]
+def _click_command(job: str) -> click.Command:
+    command = _COMMANDS[job]
     params: list[click.Parameter] = []
-    if argument:
-        count = -1 if "..." in argument else 1
-        params.append(click.Argument(["source"], nargs=count, required=False, metavar=argument))
-    params += [click.Option([f"--{name}"], metavar=kind, help=about) for name, kind, about in paths]
-    params += map(flag_for, TAKES[job])
-    switches = {"json": "Print one JSON summary.", "quiet": "Show no progress."}
-    if "feature_weights" in TAKES[job]:
-        switches = {"latitude-weights": "Weight the features by sqrt(cos(latitude))."} | switches
+    if command.argument:
+        count = -1 if "..." in command.argument else 1
+        # Not required, since the config file may give it.
+        source = click.Argument(["source"], nargs=count, required=False, metavar=command.argument)
+        params.append(source)
+    for path in command.paths:
+        params.append(click.Option([f"--{path.name}"], metavar=path.metavar, help=path.help))
+    params.extend(flag_for(name) for name in TAKES[job])
     if TAKES[job]:
         params.append(
             click.Option(["--config"], metavar="TOML", help="A file of values; flags override it.")
         )
-    params += [
-        click.Option([f"--{name}"], is_flag=True, help=about) for name, about in switches.items()
-    ]
+    if "feature_weights" in TAKES[job]:
+        params.append(_switch("--latitude-weights", "Weight the features by sqrt(cos(latitude))."))
+    params.append(_switch("--json", "Print one JSON summary."))
+    params.append(_switch("--quiet", "Show no progress."))
     return click.Command(
-        job, params=params, help=text, callback=lambda **flags: _execute(job, flags)
+        job, params=params, help=command.help, callback=lambda **flags: _execute(job, flags)
     )
+
+
+def _switch(flag: str, about: str) -> click.Option:
+    return click.Option([flag], is_flag=True, help=about)
+
+
+def _fail(code: int, message: str) -> int:
+    click.echo(f"Error: {in_flags(message)}", err=True)
+    return code
+
+
+def _explain(error: Exception) -> str:
+    """A failure that is not the input's fault, and what to do about it."""
+    what = str(error) if isinstance(error, SourceChanged) else f"{type(error).__name__}: {error}"
+    advice = _RETRY if is_outage(error) else "STREAMPCA_DEBUG=1 shows where."
+    return f"{what.rstrip('.')}. {advice}"
 
 
 def run(arguments: list[str] | None = None) -> int:
     """Run one command and return its exit code."""
     group = click.Group(
         "streampca",
-        [_command(job) for job in _COMMANDS],
+        [_click_command(job) for job in _COMMANDS],
         help="PCA for data that does not fit in memory.",
         epilog="Exit codes: 0 done, 1 failed, 2 bad input, 3 a gate failed, 4 the output is busy.",
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
@@ -101,25 +164,20 @@ def run(arguments: list[str] | None = None) -> int:
         error.show()
         return error.exit_code
     except click.Abort:
-        code, message = 1, "Stopped. Run the same command again to go on."
-    except (InputError, BusyError) as error:
-        code, message = 4 if isinstance(error, BusyError) else 2, str(error)
+        return _fail(_FAILED, "Stopped. Run the same command again to go on.")
+    except InputError as error:
+        return _fail(_BAD_INPUT, str(error))
+    except BusyError as error:
+        return _fail(_BUSY, str(error))
     except Exception as error:
         if os.environ.get("STREAMPCA_DEBUG"):
             raise
-        what = (
-            str(error) if isinstance(error, SourceChanged) else f"{type(error).__name__}: {error}"
-        )
-        advice = _RETRY if is_outage(error) else "STREAMPCA_DEBUG=1 shows where."
-        code, message = 1, f"{what.rstrip('.')}. {advice}"
-    click.echo(f"Error: {in_flags(message)}", err=True)
-    return code
+        return _fail(_FAILED, _explain(error))
 
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Stop as cleanly as on Ctrl-C.
-    # Collecting among the libraries' objects, on import and at exit, is a tenth of a short job.
-    gc.set_threshold(50_000)
+    gc.set_threshold(_COLLECTION_THRESHOLD)
     code = run()
-    gc.freeze()
+    gc.freeze()  # Spares the collection at exit.
     sys.exit(code)

@@ -8,9 +8,14 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-_SECONDS_BETWEEN_LINES = 10
+if TYPE_CHECKING:
+    from tqdm import tqdm
+
+_SECONDS_BETWEEN_LINES = 10  # Often enough to show life, without flooding a scheduler's log.
+_MOST_ITEMS = 10  # Of a list, so that it takes about one line.
+_BAR_FORMAT = "{desc:11} {percentage:3.0f}% |{bar}| {elapsed}, {remaining} left"
 
 
 class _Progress(logging.Handler):
@@ -18,8 +23,8 @@ class _Progress(logging.Handler):
 
     def __init__(self) -> None:
         super().__init__()
-        self.bar: Any = None
-        self.last = 0.0
+        self.bar: tqdm | None = None
+        self.last_line_time = 0.0
 
     def emit(self, record: logging.LogRecord) -> None:
         progress = getattr(record, "progress", None)
@@ -28,19 +33,21 @@ class _Progress(logging.Handler):
             return
         label, done, total = progress
         if sys.stderr.isatty():
-            from tqdm import tqdm
-
-            if self.bar is None:
-                shape = "{desc:11} {percentage:3.0f}% |{bar}| {elapsed}, {remaining} left"
-                self.bar = tqdm(
-                    desc=label, total=total, initial=done, leave=False, bar_format=shape
-                )
-            self.bar.update(done - self.bar.n)
-            if done == total:
-                self.close()
-        elif done == total or time.monotonic() - self.last > _SECONDS_BETWEEN_LINES:
-            self.last = time.monotonic()
+            self._advance_bar(label, done, total)
+        elif done == total or time.monotonic() - self.last_line_time > _SECONDS_BETWEEN_LINES:
+            self.last_line_time = time.monotonic()
             print(time.strftime("%H:%M:%S"), record.getMessage(), file=sys.stderr, flush=True)
+
+    def _advance_bar(self, label: str, done: int, total: int) -> None:
+        from tqdm import tqdm
+
+        if self.bar is None:
+            self.bar = tqdm(
+                desc=label, total=total, initial=done, leave=False, bar_format=_BAR_FORMAT
+            )
+        self.bar.update(done - self.bar.n)
+        if done == total:
+            self.close()
 
     def close(self) -> None:
         if self.bar is not None:
@@ -50,7 +57,9 @@ class _Progress(logging.Handler):
 
 @contextmanager
 def showing_progress(quiet: bool) -> Iterator[None]:
-    log, handler = logging.getLogger("streampca"), _Progress()
+    """The package's log on stderr; if `quiet`, only its warnings."""
+    log = logging.getLogger("streampca")
+    handler = _Progress()
     level = log.level
     log.addHandler(handler)
     log.setLevel(logging.WARNING if quiet else logging.INFO)
@@ -65,10 +74,12 @@ def showing_progress(quiet: bool) -> Iterator[None]:
 @contextmanager
 def showing_warnings(reword: Callable[[str], str]) -> Iterator[None]:
     """Warnings as one line each, without the source code."""
+
+    def show(message: Warning | str, *_: object, **__: object) -> None:
+        print(f"Warning: {reword(str(message))}", file=sys.stderr)
+
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: print(
-            f"Warning: {reword(str(message))}", file=sys.stderr
-        )
+        warnings.showwarning = show
         yield
 
 
@@ -77,7 +88,9 @@ def summary(facts: dict[str, Any]) -> str:
     if "job" not in facts:
         return _table(facts)
     if facts["model_id"] is None:
-        return _table({"rows": facts["rows"], **facts["plan"]}) if facts["plan"] else "No new rows."
+        if facts["plan"]:
+            return _table({"rows": facts["rows"], **facts["plan"]})
+        return "No new rows."
     lines = [
         f"{facts['rows']:,} rows x {facts['features']:,} features; {facts['components']:,} "
         f"components keep {facts['variance_kept']:.1%} of the variance ({facts['solver']} solver)."
@@ -93,14 +106,20 @@ def summary(facts: dict[str, Any]) -> str:
             f"Mean squared error {facts['mean_error']:.4g}; {facts['flagged_rows']:,} rows flagged."
         )
     lines += [f"Gate failed: --{gate.replace('_', '-')}." for gate in facts["failed_gates"]]
-    lines += [f"Wrote {path}" for path in facts["outputs"]] or ["Nothing new; nothing was written."]
+    lines += [f"Wrote {path}" for path in facts["outputs"]]
+    if not facts["outputs"]:
+        lines.append("Nothing new; nothing was written.")
     return "\n".join(lines)
 
 
 def _table(facts: dict[str, Any]) -> str:
     width = max(map(len, facts))
-    shown = {key: value for key, value in facts.items() if value is not None and value != []}
-    return "\n".join(f"{k.replace('_', ' '):{width}}  {_text(k, v)}" for k, v in shown.items())
+    lines = []
+    for key, value in facts.items():
+        if value is not None and value != []:
+            label = key.replace("_", " ")
+            lines.append(f"{label:{width}}  {_text(key, value)}")
+    return "\n".join(lines)
 
 
 def _text(key: str, value: Any) -> str:
@@ -109,8 +128,9 @@ def _text(key: str, value: Any) -> str:
     if isinstance(value, dict):
         return ", ".join(f"{k}={_text(k, v)}" for k, v in value.items())
     if isinstance(value, list | tuple):
-        more = f" and {len(value) - 10:,} more" if len(value) > 10 else ""
-        return ", ".join(_text(key, item) for item in value[:10]) + more
+        shown = ", ".join(_text(key, item) for item in value[:_MOST_ITEMS])
+        hidden = len(value) - _MOST_ITEMS
+        return f"{shown} and {hidden:,} more" if hidden > 0 else shown
     if isinstance(value, bool):
         return "yes" if value else "no"
     return f"{value:.7g}" if isinstance(value, float) else str(value)

@@ -6,6 +6,7 @@ import ast
 import re
 import shlex
 import tomllib
+from contextlib import suppress
 from typing import Any
 
 import click
@@ -15,9 +16,9 @@ from streampca.jobs.settings import FIELDS
 from streampca.location import redact
 
 _LISTS = ("sample_axes", "columns")
-
-
+# These stay text even where they look like numbers.
 _TEXTS = ("variable", "scheduler", "rows", "feature_weights", "memory")
+_PATHS = ("source", "model", "out")
 
 
 def parse(name: str, text: Any) -> Any:
@@ -25,22 +26,30 @@ def parse(name: str, text: Any) -> Any:
     if not isinstance(text, str) or name in _TEXTS:
         return text
     if name in _LISTS:
-        return [parse("", item.strip()) for item in text.split(",")]
-    for kind in (int, float) if name else (int,):
-        try:
+        return [_number_or_text(item.strip(), int) for item in text.split(",")]
+    if name == "n_components" and text == "all":
+        return None
+    return _number_or_text(text, int, float)
+
+
+def _number_or_text(text: str, *kinds: type[int | float]) -> int | float | str:
+    for kind in kinds:
+        with suppress(ValueError):
             return kind(text)
-        except ValueError:
-            pass
-    return None if text == "all" and name == "n_components" else text
+    return text
 
 
 def flag_for(name: str) -> click.Option:
-    entry, flag = FIELDS[name], "--" + name.replace("_", "-")
-    text, choices = entry.metadata["help"], entry.metadata["choices"]
-    if isinstance(entry.default, bool):
-        return click.Option([f"{flag}/--no-{flag[2:]}"], default=None, help=text)
-    flags = ["-k", flag] if name == "n_components" else [flag]
-    return click.Option(flags, metavar="|".join(choices) or name.split("_")[-1].upper(), help=text)
+    """The flag for one of the jobs' keywords. Its default is None, which means "not given"."""
+    field = FIELDS[name]
+    dashed = name.replace("_", "-")
+    about = field.metadata["help"]
+    if isinstance(field.default, bool):
+        return click.Option([f"--{dashed}/--no-{dashed}"], default=None, help=about)
+    flags = ["-k", f"--{dashed}"] if name == "n_components" else [f"--{dashed}"]
+    last_word = name.split("_")[-1]
+    metavar = "|".join(field.metadata["choices"]) or last_word.upper()
+    return click.Option(flags, metavar=metavar, help=about)
 
 
 def read_config(path: str) -> dict[str, Any]:
@@ -51,23 +60,30 @@ def read_config(path: str) -> dict[str, Any]:
     except (OSError, ValueError) as error:
         raise InputError(f"The config {path} cannot be read: {error}") from None
     values = {key.replace("-", "_"): value for key, value in table.items()}
-    paths = ("source", "model", "out")
-    if unknown := sorted(values.keys() - {*FIELDS, *paths, "latitude_weights"}):
+    _check_config(path, values)
+    if values.pop("latitude_weights", False):
+        values["feature_weights"] = "latitude"
+    return {key: value if key in _PATHS else parse(key, value) for key, value in values.items()}
+
+
+def _check_config(path: str, values: dict[str, Any]) -> None:
+    """Check what the jobs cannot: the keys, and the values that are not theirs to check."""
+    unknown = sorted(values.keys() - {*FIELDS, *_PATHS, "latitude_weights"})
+    if unknown:
         raise InputError(
             f"The config {path} has the unknown key {unknown[0]!r}. "
-            f"The keys are: {', '.join((*paths, *FIELDS))}."
+            f"The keys are: {', '.join((*_PATHS, *FIELDS))}."
         )
-    for key in values.keys() & set(paths):
-        several = key == "source" and isinstance(values[key], list)
-        if not all(isinstance(each, str) for each in (values[key] if several else [values[key]])):
-            raise InputError(f"The config {path} has {key} = {values[key]}. Give a path in quotes.")
-    if not isinstance(latitude := values.pop("latitude_weights", False), bool):
+    for key in values.keys() & set(_PATHS):
+        value = values[key]
+        items = value if key == "source" and isinstance(value, list) else [value]
+        if not all(isinstance(item, str) for item in items):
+            raise InputError(f"The config {path} has {key} = {value}. Give a path in quotes.")
+    latitude = values.get("latitude_weights", False)
+    if not isinstance(latitude, bool):
         raise InputError(
             f"The config {path} has latitude_weights = {latitude!r}. Give true or false."
         )
-    if latitude:
-        values["feature_weights"] = "latitude"
-    return {key: value if key in paths else parse(key, value) for key, value in values.items()}
 
 
 def _as_flag(match: re.Match[str]) -> str:
