@@ -157,7 +157,9 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
 
     def save(self, path: PathLike) -> None:
         """Write the model to one .npz file, which `streampca.load` and the jobs read."""
-        model_file.save(self._fit, Location.of(path))
+        location = Location.of(path)
+        model_file.check_replaceable(location)
+        model_file.save(self._fit, location)
 
     # Applying
 

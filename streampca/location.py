@@ -80,7 +80,8 @@ class Location:
         return self.name
 
     def __truediv__(self, child: str) -> Location:
-        return Location(f"{self.url}/{child}", f"{self.name.rstrip('/')}/{child}")
+        path, mark, query = self.url.partition("?") if self.is_web else (self.url, "", "")
+        return Location(f"{path}/{child}{mark}{query}", f"{self.name.rstrip('/')}/{child}")
 
     @property
     def local(self) -> bool:
@@ -193,3 +194,8 @@ class Location:
                         folders.append(f"{folder}{entry.name}/")
                     elif entry.is_file() and not entry.name.endswith(".partial"):
                         yield folder + entry.name, Version.of_status(entry.stat())
+                    elif entry.is_symlink() and not os.path.exists(entry.path):
+                        raise InputError(
+                            f"{self / (folder + entry.name)} is a link to nothing. Fetch or "
+                            "restore the file that it stands for."
+                        )

@@ -295,3 +295,59 @@ def test_each_matrix_of_anndata_has_its_own_names(way):
         assert_fits(open_source(data, "double"), X**2)
         assert list(assert_fits(data, X[:, ::-1]).feature_names_in_) == list("wxyz")
         assert_fits(data[:50], X[:50, ::-1])
+
+
+def test_open_files_have_their_labels():
+    data = xr.DataArray(X, {"band": [1.0, 2, 3, 4]}, ("time", "band"), name="v")
+    pca = IncrementalPCA(2).fit(data)
+    data[:, ::-1].to_netcdf("x.nc")
+    with h5py.File("x.h5", "w") as file:
+        file["v"], file["band"] = X[:, ::-1], data.band[::-1]
+        file["v"].dims[1].attach_scale(file["band"])
+    with netCDF4.Dataset("x.nc") as dataset, h5py.File("x.h5", locking=False) as file:
+        for way in (dataset, dataset["v"], file["v"]):
+            np.testing.assert_allclose(pca.transform(way), pca.transform(X), atol=1e-10)
+
+
+@pytest.mark.parametrize("packing", [{}, {"dtype": "i2", "scale_factor": 0.5, "_FillValue": -99}])
+def test_the_valid_range_holds_through_xarray(packing):
+    limits = {"valid_range": np.array([-4, 6], packing.get("dtype", "f8"))}
+    xr.DataArray(X, name="v", attrs=limits).to_netcdf("x.nc", encoding={"v": packing})
+    with xr.open_dataarray("x.nc") as data:
+        assert np.isnan(expected := values_of("x.nc")).any()
+        np.testing.assert_array_equal(values_of(data), expected)
+
+
+def test_files_that_would_be_read_in_part_or_the_wrong_way_round():
+    with open("two.npy", "wb") as file:
+        np.save(file, X), np.save(file, X)
+    with h5py.File("cells.loom", "w") as file:
+        file["matrix"] = X.T
+        file.create_group("row_attrs"), file.create_group("col_attrs")
+    put("linked/a.parquet", X), os.symlink("nowhere", "linked/b.parquet")
+    put("delta/year=1/a.parquet", X), os.mkdir("delta/_delta_log")
+    pd.DataFrame(X, columns=list("abcd")).assign(kind=pd.Categorical([1, 2] * 100)).to_parquet("t")
+    causes = {"two.npy": "several arrays", "cells.loom": "sample_axes=1", "linked": "not exist"}
+    for path, cause in (causes | {"delta/year=1": "Delta", "t": "'kind'"}).items():
+        with pytest.raises(InputError, match=cause):
+            IncrementalPCA().fit(path)
+    assert_fits("cells.loom", X, sample_axes=1)
+
+
+def test_tensor_columns_queries_and_folders_with_an_underscore():
+    pq.write_table(pa.table({"v": pa.FixedShapeTensorArray.from_numpy_ndarray(X)}), "t.parquet")
+    assert_fits("t.parquet", X)
+    with web_server() as server:
+        assert_fits(f"{server.url}/t.parquet?download=1", X)
+    for folder, part in zip(("2020", "_2021"), np.split(X, 2), strict=True):
+        os.mkdir(folder), np.save(f"{folder}/x.npy", part)
+    assert_fits(f"file://{os.getcwd()}/*/x.npy", X)
+
+
+def test_save_replaces_only_a_model():
+    pca = assert_fits(write("x.npy", X), X)
+    with pytest.raises(InputError, match="not a streampca model"):
+        pca.save("x.npy")
+    Path("empty").touch()
+    pca.save("empty"), pca.save("empty")
+    np.testing.assert_array_equal(np.load("x.npy"), X)

@@ -90,6 +90,14 @@ def stacked(names):
     )
 
 
+def on_map(wkt, units="m"):
+    coords = {
+        "crs": ((), 0, {"crs_wkt": wkt}),
+        "longitude": SST.longitude.assign_attrs(units=units),
+    }
+    return SST.assign_coords(coords).assign_attrs(grid_mapping="crs")
+
+
 FAR = SST.assign_coords(longitude=5e6 + np.arange(6.0))
 
 
@@ -102,6 +110,10 @@ FAR = SST.assign_coords(longitude=5e6 + np.arange(6.0))
         (FAR, FAR.assign_coords(longitude=FAR.longitude + 1), "longitude labels"),
         (SST, SST.rename("u"), "holds 'u', but IncrementalPCA is expecting 'sst'"),
         (SST, SST.assign_attrs(units="degC"), "is in 'degC'"),
+        (SST.assign_coords(level=500), SST.assign_coords(level=850), "is at level 850"),
+        (on_map("EPSG:32632"), on_map("EPSG:32633"), "another map projection"),
+        (on_map("EPSG:32632"), on_map("EPSG:32632", "km"), "longitude of X is in 'km'"),
+        (SST, SST.to_series().unstack(["latitude", "longitude"]).iloc[:, ::-1], "latitude of X"),
         (SST, SST.values.transpose(0, 2, 1), "on the grid"),
         (SST, SST.stack(z=["longitude", "latitude"]), "The latitude of X"),
         (curvilinear(SST), curvilinear(SST)[:, ::-1], "The nav_lat of X"),
@@ -214,3 +226,55 @@ def test_the_projection_and_the_units_reach_the_outputs(cli, path, sample_axes):
     assert (scores.attrs, back.attrs) == ({"grid_mapping": "crs"}, attrs)
     assert scores.crs.attrs == back.crs.attrs == projection
     assert streampca.load("m.npz").inverse_transform(scores).attrs == attrs
+
+
+def test_labels_that_come_with_later_sources_count_too():
+    bare, flipped = SST[:20].values, SST[40:, ::-1]
+    assert_agrees(fit([bare, SST[20:40], flipped]), REFERENCE)
+    assert_agrees(fit(iter([bare, SST[20:40], flipped])), REFERENCE)
+    assert_agrees(fit(bare).partial_fit(SST[20:40]).partial_fit(flipped), REFERENCE)
+    assert_agrees(fit([SST[:20], SST[20:].assign_attrs(units="kelvin")]), REFERENCE)
+    with pytest.raises(InputError, match="is in 'degC'"):
+        fit([SST.drop_attrs(), SST, SST.assign_attrs(units="degC")])
+
+
+def test_labels_of_very_different_sizes_and_rows_that_are_series():
+    levels = [1e-7, 1e-6, 1e-5, 10, 100, 1000]
+    data = xr.DataArray(sample(40, 6), {"size": levels}, ("time", "size"))
+    pca = fit(data)
+    xr.testing.assert_allclose(pca.transform(data[:, [2, 1, 0, 3, 4, 5]]), pca.transform(data))
+    frame = pd.DataFrame(data.values, columns=list("abcdef"))
+    rows = [row[::-1] if i % 2 else row for i, row in frame.iterrows()]
+    assert_agrees(pca := fit(rows), batch_pca(frame))
+    scores = pca.set_output(transform="pandas").transform(frame)
+    np.testing.assert_allclose(
+        pca.inverse_transform(scores.iloc[:, ::-1]), pca.inverse_transform(scores)
+    )
+
+
+def test_masks_and_weights_as_files_store_them():
+    mask = SST[0] > 0
+    used = mask.values.ravel()
+    for columns in (
+        mask.astype("i1"),
+        mask.where(mask),
+        used.astype(int),
+        np.ma.array(used, mask=~used),
+    ):
+        assert fit(SST, columns=columns).feature_mask_.tolist() == used.tolist()
+    weights = SST[0] ** 2
+    reference = batch_pca(flat(SST), feature_weights=weights.values.ravel())
+    assert_agrees(fit(SST, feature_weights=weights.to_pandas()[::-1]), reference)
+    with pytest.raises(InputError, match="nan at position"):
+        fit(SST, feature_weights=np.ma.array(weights.values, mask=mask))
+    with pytest.raises(InputError, match="nan at position 3"):
+        IncrementalPCA().fit(SST, sample_weight=np.ma.masked_equal(np.arange(60), 3))
+
+
+def test_an_update_takes_another_name_but_not_another_variable(cli):
+    xr.Dataset({"sst": SST[:30], "ice": field(seed=1)[:30]}).to_netcdf("both.nc")
+    SST[30:].rename("tos").to_netcdf("later.nc")
+    cli("fit", "both.nc", "--variable", "sst", "--model", "m.npz", "-k", 3)
+    cli("update", "both.nc", "--variable", "ice", "--model", "m.npz", code=2)
+    cli("update", "later.nc", "--variable", "tos", "--model", "m.npz")
+    assert_agrees(streampca.load("m.npz"), REFERENCE)

@@ -394,3 +394,75 @@ def test_a_report_does_not_put_other_rows_errors_beside_scores(cli):
     with pytest.raises(InputError, match="scores of other rows"):
         jobs.report(OTHER, "out/model.npz", "out")
     assert jobs.report(X, "out/model.npz", "out").rows_scored == 600
+
+
+def test_a_chunk_that_an_earlier_run_read_is_not_taken_for_fill_values(cli):
+    run = ("run", store("x.zarr", X, (50, 3)), "--out", "out", "-k", 2)
+    cli(*run)
+    os.rename("x.zarr/c/1/1", "lost")
+    assert "lacks 1 chunks" in cli(*run, code=2).err
+    os.symlink("nowhere", "x.zarr/c/1/1")
+    assert "link to nothing" in cli("fit", "x.zarr", *FIT, code=2).err
+    os.remove("x.zarr/c/1/1")
+    assert_agrees(streampca.load("out/model.npz"), batch_pca(X))
+    assert cli(*run, "--unwritten", "fill").absent_chunks == 1
+
+
+def test_lost_chunks_behind_xarray_and_of_coordinates():
+    data = xr.DataArray(
+        (100 * X).astype("i2"), {"time": np.arange(600)}, ("time", "band"), name="v"
+    )
+    encoding = {"v": {"chunks": (50, 6)}, "time": {"chunks": (100,)}}
+    data.to_zarr("x.zarr", consolidated=False, encoding=encoding)
+    lazy = xr.open_zarr("x.zarr", consolidated=False).v
+    pca = IncrementalPCA(2).fit(lazy)
+    assert_agrees(pca, batch_pca(data), "f4")
+    scores = pca.transform(lazy)
+    os.rename("x.zarr/v/c/4", "lost")
+    with pytest.raises(OSError, match="has gone"):
+        scores.compute()
+    wrapped = xr.DataArray(da.from_zarr("x.zarr/v"))
+    for way in (lazy, lazy - 1, wrapped, da.from_zarr("x.zarr/v", inline_array=True)):
+        with pytest.raises(InputError, match="no chunk stored for rows 200 to 249"):
+            IncrementalPCA(2).fit(way)
+    os.rename("lost", "x.zarr/v/c/4"), os.remove("x.zarr/time/c/2")
+    with pytest.raises(InputError, match="coordinate time .* lacks its chunk 2"):
+        jobs.run("x.zarr", "out")
+
+
+def test_rows_of_a_virtual_dataset_that_nothing_fills():
+    with h5py.File("part.h5", "w") as file:
+        file["whole"] = X
+        file.create_dataset("half", X.shape, "f8", chunks=(50, 6))[:300] = X[:300]
+    with h5py.File("all.h5", "w") as file:
+        for name in ("whole", "half"):
+            layout = h5py.VirtualLayout((800, 6), "f8")
+            layout[:600] = h5py.VirtualSource("part.h5", name, X.shape)
+            file.create_virtual_dataset(name, layout)
+    for name, cause in (("whole", "rows 600 to 799"), ("half", "never written")):
+        with pytest.raises(InputError, match=cause):
+            IncrementalPCA(2).fit(open_source("all.h5", name))
+    assert_agrees(IncrementalPCA(2).fit(open_source("all.h5", "whole", "skip")), batch_pca(X))
+
+
+def test_the_same_values_in_a_wider_dtype_are_no_change(cli):
+    x = (100 * X).astype("i2")
+    cli("fit", store("x.zarr", x[:420], (50, 6)), *FIT)
+    array = zarr.open_array("x.zarr")
+    array.resize((900, 6))
+    array[420:600] = x[420:]
+    assert cli("update", "x.zarr", "--model", "m.npz", "--unwritten", "skip").rows_fitted == 180
+    cli("fit", write("x.npy", x), *FIT)
+    assert cli("update", write("x.npy", x.astype("f8")), "--model", "m.npz").outputs == []
+    cli("update", write("x.npy", x + 0.25), "--model", "m.npz", code=2)
+
+
+def test_scores_are_stale_once_the_names_that_order_the_features_change(cli):
+    data = xr.DataArray(X, {"name": ("station", np.arange(10, 16))}, ("time", "station"), name="v")
+    data.to_zarr("x.zarr", consolidated=False)
+    project = ("project", "x.zarr", "--model", "m.npz", "--out", "s.zarr")
+    cli("fit", "x.zarr", *FIT), cli(*project)
+    zarr.open_array("x.zarr/name")[:] = np.arange(10, 16)[::-1]
+    cli(*project)
+    expected = streampca.load("m.npz").transform(X[:, ::-1])
+    np.testing.assert_allclose(read("s.zarr", "scores"), expected, atol=1e-10)

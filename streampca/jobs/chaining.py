@@ -116,8 +116,11 @@ def _reusable(
     try:
         if align(rows.features, fit.layout.features, rows.name, "the saved model") is not None:
             return anew("the saved model has other features, or has them in another order")
-        held = checker.verified(fit.record, rows)
     except InputError:
+        return anew("the data has other features")
+    try:
+        held = checker.verified(fit.record, rows)
+    except record.Rewritten:
         return anew("the data has changed")
     fit, new = replace(fit, record=held), record.unseen(held, rows)
     # With forgetting, the order of the rows matters as well.

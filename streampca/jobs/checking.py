@@ -67,8 +67,8 @@ class Checker:
 
     def _content(self, part: Part, stretch: Stretch) -> str:
         checksum = Checksum.parse(stretch.content)
-        order = checksum.order if checksum else None
-        key = digest(replace(stretch, content=order, opening=()))
+        kind = f"{checksum.order} {checksum.dtype}" if checksum else None
+        key = digest(replace(stretch, content=kind, opening=()))
         if self._remembered is None:
             self._remembered = (self._memory and self._memory.load("contents")) or {}
         unlisted = stretch.listing == record.UNLISTED
@@ -76,7 +76,7 @@ class Checker:
         if known is None:
             # If workers have met other time stamps than we have, then ours are the ones that count.
             machine = self.machine.here if unlisted else self.machine
-            only = replace(part, start=stretch.start, stop=stretch.stop, checksum_order=order)
+            only = replace(part, start=stretch.start, stop=stretch.stop, like=checksum)
             known = _read_content(replace(only, positions=None), machine)
         if not unlisted:
             self._found[key] = known
@@ -96,7 +96,7 @@ def _nothing(*_: object) -> None:
 def _read_content(part: Part, machine: Machine) -> str:
     rows = Rows([part])
     division = divide(rows, machine, 0, Needs())
-    if part.checksum_order is None:  # Model format 1 has a digest.
+    if part.like is None:  # Model format 1 has a digest.
         spans = pairwise(division.cuts.tolist())
         digests = (block_digest(rows.read(0, a, b), part.start + a, 0) for a, b in spans)
         return f"{sum(digests) % WRAP:x}"

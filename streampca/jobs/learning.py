@@ -23,6 +23,8 @@ from streampca.jobs.checking import Checker, read_all
 from streampca.jobs.result import Result
 from streampca.jobs.settings import split
 from streampca.location import Location, PathLike
+from streampca.sources.choosing import NoSuchVariable
+from streampca.sources.opening import open_sources
 from streampca.sources.paths import expand
 from streampca.sources.rows import Rows
 from streampca.storage import model_file, record
@@ -79,7 +81,7 @@ class Lesson:
         if prior is not None and prior.record is not None and seen is not None:
             seen = record.extended(prior.record, seen, rows)
         solver = fitted.solver if isinstance(fitted.summary.form, Spectrum) else None
-        layout = Layout.of(rows) if prior is None else prior.layout
+        layout = Layout.of(rows) if prior is None else replace(prior.layout, features=rows.features)
         fit = Fit.solve(options, layout, fitted.summary, seen, fitted.spectrum, solver)
         return (
             fit if before is None else replace(fit.succeeding(before), set_aside=before.set_aside)
@@ -141,6 +143,7 @@ def update(source: Any, model: PathLike, **keywords: Any) -> Result:
         fitted = earlier = model_file.load(folder / name)
         rows = inputs.for_model(source, earlier, given, settings, earlier.options.columns)
         options, total = _continued(earlier.options, given, rows), rows.shape[0]
+        _check_same_variable(source, earlier, rows)
         checker = Checker(machine, outputs)
         checked, new = new_rows(earlier, rows, checker)
         lesson = lesson_for(checked, rows, new, options) if new and not settings.set_aside else None
@@ -164,6 +167,21 @@ def update(source: Any, model: PathLike, **keywords: Any) -> Result:
         written = () if fitted is earlier else _save(fitted, outputs)
     counts = counts_of(fitted, earlier, rows)
     return Result.of("update", total, fitted, outputs=written, plan=plan, **counts)
+
+
+def _check_same_variable(data: Any, fit: Fit, rows: Rows) -> None:
+    """`variable` can name the model's quantity in files that call it otherwise, but no other."""
+    own, source = fit.layout.variable, rows.parts[0].source
+    if not (source.chosen and fit.layout.features.variable and own) or source.variable == own:
+        return
+    try:
+        open_sources(data, own)
+    except NoSuchVariable:
+        return
+    raise InputError(
+        f"{source.name} is not more rows of the model's {own!r}, which lies beside it. "
+        "Leave out `variable`, or fit a model of its own."
+    )
 
 
 def new_rows(fit: Fit, rows: Rows, checker: Checker) -> tuple[Fit, list[tuple[int, int]]]:

@@ -115,22 +115,24 @@ class State:
         if self.is_block(data):
             _feed(self.stream, data, flat_weights(weights, (len(data),)), 0)
         elif (chunks := as_chunks(data)) is not None:
-            self.stream = self._with_chunks(chunks, weights)
+            grown = self.copy()
+            grown._add_chunks(chunks, weights)
+            self.stream, self.layout = grown.stream, grown.layout
         else:
             rows, stream = self.rows_of(data, self.options.columns), self.stream.copy()
             self._feed_rows(stream, rows, weights_of(weights, rows))
-            self.stream = stream
+            self.stream, self.layout = stream, replace(self.layout, features=rows.features)
         self.record = self._fit = self._scorer = None
 
-    def _with_chunks(self, chunks: Iterator[Any], weights: Any) -> Stream:
-        stream = self.stream.copy()
+    def _add_chunks(self, chunks: Iterator[Any], weights: Any) -> None:
+        done = 0
         for chunk in chunks:
             rows = self.rows_of(chunk, self.options.columns)
-            done = stream.rows - self.stream.rows
             part = np.ravel(weights)[done : done + rows.shape[0]] if np.ndim(weights) else weights
-            self._feed_rows(stream, rows, flat_weights(part, rows.shape[:1]))
-        flat_weights(weights, (stream.rows - self.stream.rows,))  # None may be left over.
-        return stream
+            self._feed_rows(self.stream, rows, flat_weights(part, rows.shape[:1]))
+            self.layout = replace(self.layout, features=rows.features)
+            done += rows.shape[0]
+        flat_weights(weights, (done,))  # None may be left over.
 
     def _feed_rows(self, stream: Stream, rows: Rows, weights: np.ndarray | None) -> None:
         if not rows.shape[0]:

@@ -64,6 +64,9 @@ def reconstruct(state: State, scores: Any) -> Any:
     if _is_xarray(scores):
         scores = scores["scores"] if hasattr(scores, "data_vars") and "scores" in scores else scores
         scores = scores.transpose(..., "component") if "component" in scores.dims else scores
+        scores = scores.sortby("component") if "component" in scores.indexes else scores
+    if hasattr(scores, "iloc") and set(getattr(scores, "columns", ())) == set(names := _names(k)):
+        scores = scores[names]
     plain = type(scores) is np.ndarray and scores.shape[1:] == (k,) and scores.dtype.kind == "f"
     if plain:
         small = len(scores) * features.size <= _SMALL
@@ -80,6 +83,11 @@ def reconstruct(state: State, scores: Any) -> Any:
     labelled = _labelled(result, scores, scores.dims[:-1], features.dims, features.coords)
     labelled.attrs = dict(features.attrs)
     return labelled.transpose(*(labelled.dims[axis] for axis in order))
+
+
+def _names(n_components: int) -> list[str]:
+    """Those of `get_feature_names_out`."""
+    return [f"incrementalpca{i}" for i in range(n_components)]
 
 
 def components_on_grid(state: State) -> Any:

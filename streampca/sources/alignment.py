@@ -7,14 +7,26 @@ cannot be matched is refused.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from streampca.core.options import listed
 from streampca.errors import InputError
-from streampca.sources.axes import Axes, Coordinate
-from streampca.sources.labels import ABSENT, are_same, comparable, find
+from streampca.sources.axes import Axes, Coordinate, is_vertical
+from streampca.sources.labels import (
+    ABSENT,
+    are_same,
+    comparable,
+    find,
+    same_projection,
+    same_units,
+    tolerances,
+)
+
+# Enough to show how two labels differ that are not the same.
+_DIGITS = 9
 
 
 def align(
@@ -33,6 +45,16 @@ def align(
     `broadcast`, it may lack whole axes too. `name` and `expecting` are the two sides in messages.
     """
     return _Alignment(given, wanted, name, expecting, broadcast).positions(needed)
+
+
+def completed(features: Axes, other: Axes) -> Axes:
+    """With what an aligned `other` says and they do not, so that later data is held against it."""
+    if other.coords and not (features.coords or features.named) and features.shape == other.shape:
+        features = replace(features, dims=other.dims, coords=other.coords, named=other.named)
+    if (features.variable or not other.variable) and other.attrs.keys() <= features.attrs.keys():
+        return features
+    variable = features.variable or other.variable
+    return replace(features, variable=variable, attrs=other.attrs | features.attrs)
 
 
 @dataclass(frozen=True)
@@ -63,14 +85,44 @@ class _Alignment:
                 f"they are the same quantity, give them one name, or ask for `variable={theirs!r}`"
                 "; the estimator takes it through streampca.open_source."
             )
-        theirs, ours = (
-            str(axes.attrs.get("units", "")).strip() for axes in (self.given, self.wanted)
-        )
-        if theirs and ours and theirs != ours:
+        if not same_units(self.given.attrs, self.wanted.attrs):
+            raise self._other_units(self.name, self.given.attrs, self.wanted.attrs)
+        for key, their_labels, our_labels in self._shared_labels():
+            if not our_labels.is_time and not same_units(their_labels.attrs, our_labels.attrs):
+                raise self._other_units(
+                    f"The {key} of {self.name}", their_labels.attrs, our_labels.attrs
+                )
+        self._check_place()
+
+    def _check_place(self) -> None:
+        """Labels without an axis say where the whole grid is: at what height, and on what map."""
+        given, wanted = self.given, self.wanted
+        maps = [axes.coords.get(axes.attrs.get("grid_mapping", "")) for axes in (given, wanted)]
+        if (
+            maps[0]
+            and maps[1]
+            and len(wanted.shape) > 1
+            and not same_projection(maps[0].attrs, maps[1].attrs)
+        ):
             raise InputError(
-                f"{self.name} is in {theirs!r}, but {self.expecting} is expecting {ours!r}. "
-                f"Convert its values if need be, and set its units attribute to {ours!r}."
+                f"{self.name} has another map projection than {self.expecting} is expecting. "
+                "Put it on that grid."
             )
+        for key, ours in wanted.coords.items():
+            theirs = given.coords.get(key)
+            if theirs is None or theirs.dims or ours.dims or not is_vertical(key, ours):
+                continue
+            if theirs.texts() != ours.texts():
+                raise InputError(
+                    f"{self.name} is at {key} {theirs.texts()[0]}, but {self.expecting} is "
+                    f"expecting {ours.texts()[0]}. If that is meant, drop its {key} coordinate."
+                )
+
+    def _other_units(self, what: str, theirs: dict[str, Any], ours: dict[str, Any]) -> InputError:
+        return InputError(
+            f"{what} is in {theirs['units']!r}, but {self.expecting} is expecting "
+            f"{ours['units']!r}. Convert the values if need be, and set their units attribute."
+        )
 
     def _partners(self) -> dict[int, int] | None:
         """The given axis for each wanted one. None if one side is the other flattened."""
@@ -172,7 +224,8 @@ class _Alignment:
                 continue
             their_values = self.given.spread(values[0], theirs.dims)[positions[needed]]
             our_values = self.wanted.spread(values[1], ours.dims)[needed]
-            differing = np.flatnonzero(~are_same(their_values, our_values, values[1]))
+            tolerance = self.wanted.spread(tolerances(values[1]), ours.dims)[needed]
+            differing = np.flatnonzero(~are_same(their_values, our_values, tolerance))
             if len(differing):
                 at = differing[0]
                 raise InputError(
@@ -195,7 +248,7 @@ class _Alignment:
     def _other_labels(
         self, dim: str, theirs: Coordinate, ours: Coordinate, lacking: np.ndarray
     ) -> InputError:
-        their_texts, our_texts = theirs.texts(), ours.texts()
+        their_texts, our_texts = theirs.texts(_DIGITS), ours.texts(_DIGITS)
         missed = [our_texts[i] for i in lacking]
         problem = f"lacks {listed(missed)}"
         if set(missed) <= set(their_texts):

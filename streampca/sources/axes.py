@@ -16,6 +16,7 @@ from streampca.errors import InputError, require
 _DROPPED_ATTRS = ("_FillValue", "_ARRAY_DIMENSIONS", "bounds", "coordinates", "dtype")
 # These say what a coordinate's numbers mean.
 _MEANING_ATTRS = ("units", "calendar", "scale_factor", "add_offset")
+_VERTICAL_NAMES = ("level", "lev", "plev", "pressure_level", "depth", "height", "altitude", "z")
 # By CF's conventions, and by the names that files without them use.
 _HORIZONTAL = {
     "latitude": (("lat", "latitude", "nav_lat"), "degrees?_?(north|n)"),
@@ -75,11 +76,14 @@ class Coordinate:
         except ValueError:
             return raw["labels"].variable
 
-    def texts(self) -> list[str]:
+    def texts(self, digits: int = 5) -> list[str]:
         """Each label as a person would write it, in C order."""
         if not self.is_time:
             values = self.unpacked.ravel().tolist()
-            return [f"{value:.5g}" if isinstance(value, float) else str(value) for value in values]
+            return [
+                f"{value:.{digits}g}" if isinstance(value, float) else str(value)
+                for value in values
+            ]
         try:
             times = self.to_xarray().values.ravel()
         except InputError:  # Labels are not worth installing xarray for.
@@ -198,6 +202,11 @@ class Axes:
         )
 
 
+def is_vertical(name: str, labels: Coordinate) -> bool:
+    by_cf = labels.attrs.get("axis") == "Z" or "positive" in labels.attrs
+    return by_cf or name.lower() in _VERTICAL_NAMES
+
+
 def _time_text(time: Any) -> str:
     return re.sub(r"( 00:00:00)?(\.0+)?$", "", str(time).replace("T", " "))
 
@@ -244,7 +253,8 @@ def _joined(parts: Sequence[Coordinate], dim: str) -> Coordinate:
         return replace(first, values=np.concatenate([part.values for part in parts], axis))
     # Files often count time from their own start, or pack their labels each in its own way.
     decoded = [part.to_xarray() for part in parts]
-    if len({(each.dtype.kind, each.attrs.get("units")) for each in decoded}) == 1:
+    kinds = {(type(each.values.flat[0]), each.attrs.get("units")) for each in decoded if each.size}
+    if len(kinds) == 1:
         joined = type(decoded[0]).concat(decoded, dim)
         joined.encoding = {key: value for key, value in first.attrs.items() if key == "calendar"}
         return Coordinate.from_xarray(joined)

@@ -21,6 +21,8 @@ from streampca.sources.snapshot import Files, Snapshot
 Box = tuple[slice, ...]
 
 ZARR_METADATA = ("zarr.json", ".zarray", ".zgroup")
+#: A .loom file is the one format whose samples are always on the second axis.
+LOOM_DIMS = ("loom_genes", "loom_cells")
 
 
 @dataclass(kw_only=True, eq=False)

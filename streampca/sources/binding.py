@@ -41,18 +41,24 @@ def columns_for(features: Axes, columns: Any) -> np.ndarray | None:
     if columns is None:
         return None
     chosen, width = np.asarray(columns), features.size
-    if chosen.dtype.kind == "O" and all(isinstance(each, bool) for each in chosen.flat):
-        chosen = chosen.astype(bool)
-    if chosen.dtype.kind == "b":
-        chosen = _in_mask(features, np.asarray(by_label(columns, features, "columns"), bool))
+    if _is_mask(columns):
+        chosen = _in_mask(features, np.asarray(by_label(columns, features, "columns")) == 1)
     elif chosen.dtype.kind in "OUT":
         chosen = _named(features, [str(name) for name in chosen.flat])
     if chosen.size == 0 or chosen.dtype.kind not in "iu":
-        raise InputError(f"`columns={columns!r}` selects nothing: give indices, a mask or names.")
+        raise InputError("`columns` selects nothing: give indices, a mask or names.")
     outside = chosen[(chosen < -width) | (chosen >= width)]
     if outside.size:
         raise InputError(f"`columns` holds {outside[0]}, but the data has {width:,} features.")
     return np.unique(chosen.astype(np.int64) % width)
+
+
+def _is_mask(columns: Any) -> bool:
+    """Files store masks as 0 and 1, or as NaN and 1. Three such values cannot be indices."""
+    values = np.ma.compressed(columns) if np.ma.isMaskedArray(columns) else np.ravel(columns)
+    if values.dtype.kind in "iuf":
+        return np.size(columns) > 2 and bool((np.isin(values, (0, 1)) | np.isnan(values)).all())
+    return values.dtype.kind == "b" or (values.size > 0 and all(type(v) is bool for v in values))
 
 
 def _in_mask(features: Axes, mask: np.ndarray) -> np.ndarray:

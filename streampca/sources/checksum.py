@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
-from streampca.core.blocks import Block
+from streampca.core.blocks import Block, is_sparse
 
 # A shift by this many bytes leaves a CRC-32 as it was.
 _PERIOD = 2**32 - 1
@@ -27,6 +27,7 @@ class Checksum:
     """The `order` is the one in which blocks lie in memory, so that they need no copying."""
 
     order: str  # "rows", "columns" or "sparse"
+    dtype: str
     crcs: tuple[int, ...]
     # Sparse values have no known place, so they keep their lengths in bytes and join in sequence.
     lengths: tuple[int, ...] = (0,)
@@ -48,7 +49,7 @@ class Checksum:
             for line in lines:
                 crc = crc32_combine(crc, crc32(line), stride)
         end = (first_line + len(lines) - 1) * stride + skipped * block.itemsize + line_bytes
-        return cls(order, (crc32_combine(crc, 0, -end % _PERIOD),))
+        return cls(order, block.dtype.name, (crc32_combine(crc, 0, -end % _PERIOD),))
 
     @classmethod
     def of_sparse(cls, block: Block) -> Checksum:
@@ -56,20 +57,32 @@ class Checksum:
         indices = np.ascontiguousarray(block.indices, np.int32)
         arrays = (counts, indices, np.ascontiguousarray(block.data))
         crcs = tuple(crc32(array.data) for array in arrays)
-        return cls("sparse", crcs, tuple(array.nbytes for array in arrays))
+        return cls("sparse", block.dtype.name, crcs, tuple(array.nbytes for array in arrays))
+
+    def as_its_dtype(self, block: Block) -> Block:
+        """The block in this checksum's dtype, if that changes no value."""
+        if block.dtype == self.dtype:
+            return block
+        with np.errstate(all="ignore"):
+            cast = block.astype(self.dtype)
+        before, after = (block.data, cast.data) if is_sparse(block) else (block, cast)
+        return cast if np.array_equal(before, after, equal_nan=True) else block
 
     def merge(self, later: Checksum) -> Checksum:
         crcs = map(crc32_combine, self.crcs, later.crcs, later.lengths)
         lengths = map(sum, zip(self.lengths, later.lengths, strict=True))
-        return Checksum(self.order, tuple(crcs), tuple(lengths))
+        return Checksum(self.order, self.dtype, tuple(crcs), tuple(lengths))
 
     def __str__(self) -> str:
-        return " ".join([self.order, *(f"{number:x}" for number in self.crcs + self.lengths)])
+        numbers = (f"{number:x}" for number in self.crcs + self.lengths)
+        return " ".join([self.order, self.dtype, *numbers])
 
     @classmethod
     def parse(cls, text: str | None) -> Checksum | None:
         """None for what model format 1 has in place of a checksum."""
-        order, *words = (text or "").split(" ")
+        if text is None or " " not in text:
+            return None
+        order, dtype, *words = text.split(" ")
         numbers = tuple(int(word, 16) for word in words)
         half = len(numbers) // 2
-        return cls(order, numbers[:half], numbers[half:]) if numbers else None
+        return cls(order, dtype, numbers[:half], numbers[half:])

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from streampca.errors import InputError
-from streampca.sources.alignment import align
+from streampca.sources.alignment import align, completed
 from streampca.sources.axes import Axes
-from streampca.sources.base import Source
+from streampca.sources.base import LOOM_DIMS, Source
 from streampca.sources.binding import columns_for
 from streampca.sources.part import Part
 from streampca.sources.rows import Rows
@@ -40,9 +40,10 @@ def for_new_model(sources: Sequence[Source], sample_axes: Any, columns: Any = No
         )
     if isinstance(sample_axes, int) and not sample_axes:
         _check_not_maps(parts, features)
+    first_part = parts[0].with_digest_of(features)
     needed = columns_for(features, columns) if len(parts) > 1 else None
-    others = [_aligned(part, features, name, needed) for part in parts[1:]]
-    return Rows([parts[0].with_digest_of(features), *others], features)
+    others, features = _aligned(parts[1:], features, name, needed)
+    return Rows([first_part, *others], features)
 
 
 def for_model(
@@ -53,8 +54,7 @@ def for_model(
     expecting: str,
 ) -> Rows:
     """Aligned with a model's `features`, of which only those `needed` must be there."""
-    parts = _parts(sources, sample_axes_of)
-    rows = Rows([_aligned(part, features, expecting, needed) for part in parts], features)
+    rows = Rows(*_aligned(_parts(sources, sample_axes_of), features, expecting, needed))
     rows.check_usable(needed)
     return rows
 
@@ -87,18 +87,30 @@ def _parts(sources: Sequence[Source], sample_axes_of: Callable[[Source], Any]) -
     return [part for part in parts if part.stop] or parts[:1]
 
 
-def _aligned(part: Part, features: Axes, expecting: str, needed: np.ndarray | None) -> Part:
-    own = part.labels(1)
-    part = part.with_digest_of(own)
-    if part.source.chosen:  # The user has said that this variable is the one.
-        own = replace(own, variable=None)
-    positions = align(own, features, part.source.name, expecting, needed)
-    return part if positions is None else replace(part, positions=positions)
+def _aligned(
+    parts: Sequence[Part], features: Axes, expecting: str, needed: np.ndarray | None
+) -> tuple[list[Part], Axes]:
+    """The parts in the order of `features`, and those with any labels that only parts have."""
+    aligned = []
+    for part in parts:
+        own = part.labels(1)
+        if part.source.chosen and features.variable:  # The user has said that this is the one.
+            own = replace(own, variable=None)
+        positions = align(own, features, part.source.name, expecting, needed)
+        features = completed(features, own)
+        part = part.with_digest_of(own)
+        aligned.append(part if positions is None else replace(part, positions=positions))
+    return aligned, features
 
 
 def _check_not_maps(parts: Sequence[Part], features: Axes) -> None:
     """By default the first axis is the rows, which nobody means if a whole file is one sample."""
     source = parts[0].source
+    if source.dims == LOOM_DIMS:
+        raise InputError(
+            f"{source.name} has a row for each gene. Give `sample_axes=1` to fit the cells, or "
+            f"`sample_axes={LOOM_DIMS[0]!r}` for the genes."
+        )
     if source.dims and (_cuts_a_map(parts[0], features) or _are_time_steps(parts)):
         dim = source.dims[0]
         raise InputError(
@@ -117,6 +129,9 @@ def _cuts_a_map(part: Part, features: Axes) -> bool:
     coords = part.source.coordinates(range(len(dims)))
     whole = Axes(part.source.shape, dims, coords, True)
     keys = [whole.horizontal(direction) for direction in ("latitude", "longitude")]
+    keys += [key for key, labels in coords.items() if labels.attrs.get("axis") in ("X", "Y")]
+    if len(dims) == 3 and dims[1].lower() in _MAP_DIMS and dims[2].lower() == "time":
+        return True
     spanned = {dim for key in keys if key for dim in coords[key].dims}
     return dims[0] in spanned and bool(spanned & set(features.dims))
 

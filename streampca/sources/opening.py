@@ -94,7 +94,7 @@ def _checked(source: Source) -> Source:
 
 def as_chunks(data: Any) -> Iterator[Any] | None:
     """The chunks of an iterator or a loader, at least one; None for other data."""
-    container = ("shape", "__array__", "keys", "columns")
+    container = ("shape", "__array__", "keys", "columns", "variables")
     if (
         not isinstance(data, Iterable)
         or isinstance(data, str | bytes | list | tuple)

@@ -11,7 +11,7 @@ import numpy as np
 
 from streampca.core.blocks import Block, is_by_column, is_sparse, joined
 from streampca.errors import InputError
-from streampca.sources.axes import Axes, boxes, sliced
+from streampca.sources.axes import Axes, boxes, is_vertical, sliced
 from streampca.sources.base import Box, Source, distinct
 from streampca.sources.checksum import Checksum
 from streampca.sources.digests import OPENING_ROWS, block_digest
@@ -33,8 +33,8 @@ class Part:
     # For each feature of the model, the source's own. None if they are in the same order.
     positions: np.ndarray | None = None
     label_digest: str | None = None  # Tells if the same values come to be of other features.
-    # Given to take the checksum of all these rows as an earlier one was taken.
-    checksum_order: str | None = None
+    # Given to take one checksum of all these rows, in the order and dtype of this earlier one.
+    like: Checksum | None = None
 
     @classmethod
     def of(cls, source: Source, sample_axes: Any) -> Part:
@@ -71,10 +71,14 @@ class Part:
         """The source's own, whatever `positions` makes of them."""
         source, coords = self.source, self.source.coordinates(self.axes[side])
         if side:
-            # Of the labels without an axis, such as a date, only the map projection will hold for
-            # later data too.
+            # Of the labels without an axis, such as a date, only those that place the grid will
+            # hold for later data too.
             projection = source.attrs.get("grid_mapping")
-            coords = {key: each for key, each in coords.items() if each.dims or key == projection}
+            coords = {
+                key: labels
+                for key, labels in coords.items()
+                if labels.dims or key == projection or is_vertical(key, labels)
+            }
         named = bool(source.dims)
         whole = Axes(
             self.shape(side), self.dims(side), coords, named, source.quantity, source.attrs
@@ -86,7 +90,9 @@ class Part:
         if self.source.location is None:
             return self
         indexes = [features.index(axis) for axis in range(len(features.shape))]
-        labels = [index.values.tolist() for index in indexes if index is not None]
+        if None in indexes:  # Then other coordinates decide the order.
+            indexes = [features.coords[key] for key in sorted(features.coords)]
+        labels = [each.values.tolist() for each in indexes if each is not None and each.dims]
         return replace(self, label_digest=f"{stamp(labels):x}" if labels else None)
 
     def reopened(self) -> Part:
@@ -132,7 +138,7 @@ class Part:
         An append rewrites the last object, and then only the last range needs to be read again.
         """
         start, stop, snapshot = self.start, self.stop, self.source.snapshot
-        if snapshot is None or self.checksum_order:
+        if snapshot is None or self.like:
             return [(start, stop)]
         slab = max(snapshot.cell[self.axes[0][0]] * math.prod(self.shape(0)[1:]), 1)
         head = min(-(-start // slab) * slab, stop)
@@ -176,7 +182,8 @@ class Part:
         """Enter a block, whose first value is at this place in the source, in the receipt."""
         end, width = row + block.shape[0], math.prod(self.shape(1))
         by_column = self.source.fastest_axis % len(self.source.shape) in self.axes[0]
-        order = self.checksum_order or ("columns" if by_column else "rows")
+        order = self.like.order if self.like else "columns" if by_column else "rows"
+        block = self.like.as_its_dtype(block) if self.like else block
         for start, stop in self.stretches():
             low, high = max(start, row), min(stop, end)
             if low >= high:

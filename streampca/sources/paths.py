@@ -14,7 +14,7 @@ from streampca.sources.base import is_zarr
 from streampca.sources.notes import notes_at
 
 # What Spark, Dask and Hadoop put beside the parts of a table.
-_MARKERS = ("_SUCCESS", "_metadata", "_common_metadata", "_committed", "_started", "_temporary")
+_LEFTOVERS = ("_SUCCESS", "_metadata", "_common_metadata", "_committed", "_started", "_temporary")
 
 
 def is_path(value: Any) -> bool:
@@ -26,11 +26,12 @@ def expand(path: PathLike) -> list[PathLike]:
     location = Location.of(path)
     if not glob.has_magic(location.name) or location.exists():
         return [path]
+    pattern = re.sub("^(file|local)://", "", location.name)
     if location.local:
-        matches = glob.glob(os.path.expanduser(location.name), recursive=True)
+        matches = glob.glob(os.path.expanduser(pattern), recursive=True)
     else:
         matches = [location.fs.unstrip_protocol(match) for match in location.fs.glob(location.path)]
-    matches = _without_leftovers(matches, location.name)
+    matches = _without_leftovers(matches, pattern)
     if not matches:
         raise InputError(f"Nothing matches {location}. Check the pattern.")
     # A pattern that suits the data may also catch what an earlier job wrote beside it.
@@ -50,9 +51,8 @@ def _without_leftovers(matches: list[str], pattern: str) -> list[str]:
         check_no_log(top)
 
     def is_hidden(match: str) -> bool:
-        *folders, name = match.split("/")[fixed:]
-        names = [*folders, name] if name.startswith(_MARKERS) else folders
-        return any(each.startswith(("_", ".")) and each not in parts for each in names)
+        names = match.split("/")[fixed:]
+        return any(name.startswith(_LEFTOVERS) and name not in parts for name in names)
 
     return [match for match in matches if not is_hidden(match)]
 

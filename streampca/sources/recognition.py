@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
@@ -14,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from streampca.core.options import listed
 from streampca.errors import InputError
 from streampca.location import Location, PathLike
 from streampca.sources.base import Source, is_zarr
@@ -99,6 +101,8 @@ def _unknown(location: Location, head: bytes) -> InputError:
 
 def adapt(data: Any, variable: str | None) -> Source:
     """An object that is already open, or in memory."""
+    if isinstance(data, list | tuple) and data and hasattr(data[0], "iloc"):
+        data = sys.modules["pandas"].DataFrame(list(data))  # Each row goes by its own labels.
     source = None if isinstance(data, np.ndarray | list | tuple) else _by_library(data, variable)
     if source is not None:
         return source
@@ -118,11 +122,17 @@ def _by_library(data: Any, variable: str | None) -> Source | None:
         return _format("anndata").from_object(data, variable, open_path)
     if "h5py" in libraries:
         return _from_h5py(data, variable)
-    if "netCDF4" in libraries and hasattr(type(data), "variables"):
-        return open_path(data.filepath(), _joined(data.path, variable))
     if "netCDF4" in libraries:
-        check_single("X", variable)
-        return _format("netcdf").from_variable(data)
+        return _format("netcdf").from_object(data, variable)
+    if "anndata" in libraries and not (
+        isinstance(data, np.ndarray) or hasattr(data, "tocsr") or hasattr(data, "iloc")
+    ):
+        raise InputError(
+            f"X is an anndata {type(data).__name__}. Give the AnnData itself, and name its matrix "
+            "as in streampca.open_source(adata, 'raw/X')."
+        )
+    if isinstance(data, Mapping):
+        raise InputError(f"X is a mapping, with the keys {listed(list(data))}. Give one array.")
     if hasattr(data, "tocsr") or (hasattr(data, "chunks") and "pyarrow" not in libraries):
         return None
     return _format("frames").from_frame(data, variable)
@@ -133,10 +143,11 @@ def _from_h5py(node: Any, variable: str | None) -> Source:
     file = node.file
     if hasattr(node, "shape") and variable != node.name.strip("/"):
         check_single("X", variable)
-    if file.driver != "sec2" or file.mode != "r" or not _is_at_its_path(file):
-        return _format("hdf5").from_h5py(node, variable)
-    key = _joined(node.name, None if hasattr(node, "shape") else variable)
-    return open_path(file.filename, key)
+    if file.driver == "sec2" and file.mode == "r" and _is_at_its_path(file):
+        key = _joined(node.name, None if hasattr(node, "shape") else variable)
+        with suppress(InputError):  # HDF5 will not open a file twice with different settings.
+            return open_path(file.filename, key)
+    return _format("hdf5").from_h5py(node, variable)
 
 
 def _is_at_its_path(file: Any) -> bool:

@@ -45,7 +45,7 @@ class Unwritten:
     def any_between(self, start: int, stop: int) -> bool:
         return any(self._empty_among(start, stop))
 
-    def seen_in(self, box: Box, first_row: int) -> tuple[np.ndarray | None, int]:
+    def seen_in(self, box: Box, first_row: int = 0) -> tuple[np.ndarray | None, int]:
         """For a box that was read: a mask of the rows to skip, and how many chunks were filled.
 
         A chunk counts in the box that holds its corner, or holds the `first_row` to be read.
@@ -64,9 +64,12 @@ class Unwritten:
                 for span, size in zip(*map(self._along_rows, (box, self._chunk)), strict=True)
             ]
             skipped = empty.reshape(self._along_rows(empty.shape))[np.ix_(*cells)].ravel()
-        begun = [span.start % size > 0 for span, size in zip(box, self._chunk, strict=True)]
-        begun[self.sample_axes[0]] &= box[self.sample_axes[0]].start != first_row
-        return skipped, int(filled[tuple(slice(int(each), None) for each in begun)].sum())
+        # Leave out the chunks that an earlier box along some axis has counted.
+        own = []
+        for axis, (span, size) in enumerate(zip(box, self._chunk, strict=True)):
+            is_first = axis == self.sample_axes[0] and span.start == first_row
+            own.append(slice(0 if is_first or span.start % size == 0 else 1, None))
+        return skipped, int(filled[tuple(own)].sum())
 
     def _empty(self, box: Box) -> np.ndarray | None:
         """True for each chunk of the box's rows that has none stored at any feature."""

@@ -9,7 +9,8 @@ import numpy as np
 from streampca.core.options import check_weights
 from streampca.errors import InputError
 from streampca.sources.alignment import align
-from streampca.sources.axes import Axes
+from streampca.sources.axes import Axes, Coordinate
+from streampca.sources.formats.arrays import as_block
 from streampca.sources.rows import Rows
 
 
@@ -31,19 +32,16 @@ def latitude_weights(features: Axes, name: str) -> np.ndarray:
 
 
 def is_labelled(values: Any) -> bool:
-    """Whether this is a DataArray or a Series."""
-    return hasattr(values, "dims") or (hasattr(values, "iloc") and values.ndim == 1)
+    """Whether this is a DataArray, a Series or a DataFrame."""
+    return hasattr(values, "dims") or hasattr(values, "iloc")
 
 
 def by_label(values: Any, axes: Axes, option: str, needed: np.ndarray | None = None) -> Any:
-    """A DataArray or a Series as one value for each of `axes`' positions; all else as it is."""
+    """Labelled values as one for each of `axes`' positions. Masked ones become NaN."""
     if not is_labelled(values):
-        return values
+        return as_block(values) if np.ma.isMaskedArray(values) else values
     if hasattr(values, "iloc"):
-        given = Axes.of_index("index", values.index)
-        is_of_frame = axes.dims in (("row",), ("feature",))
-        if not is_of_frame and np.array_equal(values.index, np.arange(len(values))):
-            given = Axes.plain("index", len(values))  # pandas has only counted them.
+        given = _pandas_axes(values, is_for_table=axes.dims in (("row",), ("feature",)))
     elif axes.named or axes.coords:
         given = Axes.of_xarray(values)
     else:
@@ -53,15 +51,36 @@ def by_label(values: Any, axes: Axes, option: str, needed: np.ndarray | None = N
     return flat if positions is None else flat[positions]
 
 
+def _pandas_axes(values: Any, is_for_table: bool) -> Axes:
+    """0, 1, 2 is what pandas gives an axis without labels, and counts only against a table's."""
+    dims = ("index", "columns")[: values.ndim]
+    coords = {
+        dim: Coordinate.of([dim], labels)
+        for dim, labels in zip(dims, values.axes, strict=True)
+        if is_for_table or not _only_counts(labels)
+    }
+    return Axes(values.shape, dims, coords, False)
+
+
+def _only_counts(index: Any) -> bool:
+    return np.array_equal(index, np.arange(len(index)))
+
+
 def weights_of(weights: Any, rows: Rows) -> np.ndarray | None:
     """`sample_weight` for these rows."""
     if weights is None:
         return None
-    if is_labelled(weights):
+    samples = rows.samples if is_labelled(weights) else Axes.plain("row", rows.shape[0])
+    if hasattr(weights, "iloc") and samples.dims == ("row",) and samples.named:  # Of tables.
         indexes: list[Any] = [getattr(part.source, "index", None) for part in rows.parts]
-        are_frames = all(index is not None for index in indexes)
-        samples = Axes.of_index("row", np.concatenate(indexes)) if are_frames else rows.samples
-        weights = by_label(weights, samples, "sample_weight")
+        if all(index is not None for index in indexes):
+            samples = Axes.of_index("row", np.concatenate(indexes))
+        elif not _only_counts(weights.index):
+            raise InputError(
+                f"`sample_weight` has an index, and that of {rows.name} is not read. Put the "
+                "weights in the order of the rows, and give their .to_numpy()."
+            )
+    weights = by_label(weights, samples, "sample_weight")
     return flat_weights(weights, rows.sample_shape)
 
 
@@ -70,7 +89,7 @@ def flat_weights(weights: Any, shape: tuple[int, ...]) -> np.ndarray | None:
     if weights is None:
         return None
     try:
-        values = np.asarray(weights, dtype=np.float64)
+        values = np.ma.filled(np.ma.asarray(weights, dtype=np.float64), np.nan)
     except (TypeError, ValueError) as error:
         raise InputError(f"`sample_weight` must be numbers: {error}") from None
     if values.shape not in ((), shape, (np.prod(shape),)):

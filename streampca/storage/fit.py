@@ -141,23 +141,27 @@ def merged(first: Learned, second: Learned, names: tuple[str, str]) -> Learned:
     check_extensible(more)
     positions = align(other_layout.features, layout.features, names[1], names[0], options.columns)
     if positions is not None:
-        other, more = _reordered(other, more, positions, options)
+        other, more = _reordered(other, more, positions, options, names)
     if differing := [option for option in options.differences(other) if option in SHAPING]:
-        raise InputError(
-            f"{names[1]} and {names[0]} differ in `{differing[0]}`, so they cannot be merged. "
-            "Fit them with the same options."
-        )
+        raise _differing(differing[0], names)
     return options, layout, merge(summary, more, options), record.combined(rows, more_rows)
 
 
+def _differing(option: str, names: tuple[str, str]) -> InputError:
+    return InputError(
+        f"{names[1]} and {names[0]} differ in `{option}`, so they cannot be merged. "
+        "Fit them with the same options."
+    )
+
+
 def _reordered(
-    theirs: Options, summary: Summary, positions: np.ndarray, ours: Options
+    theirs: Options, summary: Summary, positions: np.ndarray, ours: Options, names: tuple[str, str]
 ) -> tuple[Options, Summary]:
     """Another fit's options and summary, for our features, which are at `positions` among its."""
     selected = np.arange(len(summary.seen)) if theirs.columns is None else theirs.columns
     wanted = ours.select(positions)
     if not np.array_equal(np.sort(wanted), selected):
-        return replace(theirs, columns=np.zeros(0)), summary  # They differ in `columns`.
+        raise _differing("columns", names)
     weights = theirs.feature_weights
     if weights is not None and ours.feature_weights is not None:
         weights = weights[positions]

@@ -45,6 +45,15 @@ def is_model(location: Location) -> bool:
     return head.startswith(b"PK") and FORMAT.encode("utf-32-le") in head
 
 
+def check_replaceable(location: Location) -> None:
+    """An empty file, as tempfile makes, holds nothing to lose."""
+    version = location.version()
+    if location.is_folder() or (version is not None and version.size and not is_model(location)):
+        raise InputError(
+            f"{location} exists and is not a streampca model. Move it away, or choose another path."
+        )
+
+
 def check_is_model(location: Location) -> None:
     if not location.exists():
         raise InputError(f"There is no model at {location}. Check the path, or fit one first.")

@@ -1,7 +1,9 @@
 """The record of which rows a model or an output holds, and whether they have changed since.
 
-Rows whose stored objects are listed as they were have not changed. Others are read again and
-known by their checksum, so that a new time stamp alone is no change.
+the source now has                     so the rows are
+fewer rows, or other feature labels    changed
+the same listing and ctimes            unchanged, without a read
+anything else                          read again, and unchanged if their checksum is
 """
 
 from __future__ import annotations
@@ -37,6 +39,7 @@ class Stretch:
     opening: tuple[str, ...] = ()
     ctimes: str | None = None  # A digest of when their files last changed in any way.
     labels: str | None = None  # A digest of the source's feature labels.
+    objects: int | None = None  # How many were stored.
 
 
 Record = tuple[Stretch, ...]
@@ -84,7 +87,15 @@ def _listed(part: Part, start: int, stop: int) -> Stretch:
     ctimes = f"{stamp(int(entries['ctime'].sum())):x}"
     identity = part.source.identity or ""
     return Stretch(
-        identity, start, stop, f"{stamp(facts):x}", ctimes=ctimes, labels=part.label_digest
+        identity,
+        start,
+        stop,
+        f"{stamp(facts):x}",
+        None,
+        (),
+        ctimes,
+        part.label_digest,
+        len(entries),
     )
 
 
@@ -108,12 +119,38 @@ def verified(record: Record, rows: Rows, reread: Rereader, forget: bool = False)
         now = stretch if part is None else _if_unchanged(stretch, part, reread)
         if now is not None:
             fresh.append(now)
-        elif part is not None and not forget:
+            continue
+        assert part is not None
+        _check_none_lost(stretch, part)
+        if not forget and stretch.content is None:
+            raise Rewritten(
+                f"The files of {part.source.name} have new time stamps, and the release that read "
+                "them kept no checksum to tell whether they have changed. Fit the data again."
+            )
+        if not forget:
             raise Rewritten(
                 f"{part.source.name} was rewritten or replaced within rows {stretch.start:,} to "
                 f"{stretch.stop - 1:,} since the model read them. Fit the data again."
             )
     return tuple(fresh)
+
+
+def _check_none_lost(stretch: Stretch, part: Part) -> None:
+    """An absent chunk is ambiguous, but one that held other values before is most likely lost."""
+    snapshot = part.source.snapshot
+    if part.source.unwritten != "error" or not stretch.objects or snapshot is None:
+        return
+    if snapshot.is_full or stretch.stop > math.prod(part.shape(0)):
+        return
+    lost = stretch.objects - len(
+        snapshot.between(*part.along_lead(stretch.start, stretch.stop)).entries
+    )
+    if lost > 0:
+        raise InputError(
+            f"{part.source.name} lacks {lost:,} chunks within rows {stretch.start:,} to "
+            f"{stretch.stop - 1:,} that it had when it was last read. Restore them, or if they "
+            "now hold only the fill value, fit with `unwritten='fill'`."
+        )
 
 
 def _if_unchanged(stretch: Stretch, part: Part, reread: Rereader) -> Stretch | None:
@@ -183,7 +220,7 @@ def extended(record: Record, more: Record, rows: Rows) -> Record:
 def _joined(first: Stretch, second: Stretch, part: Part) -> Stretch | None:
     """None if their checksums are not of one kind, or if one has yet to be checked."""
     earlier, later = Checksum.parse(first.content), Checksum.parse(second.content)
-    if not earlier or not later or earlier.order != later.order:
+    if not earlier or not later or (earlier.order, earlier.dtype) != (later.order, later.dtype):
         return None
     if UNLISTED in (first.listing, second.listing):
         return None

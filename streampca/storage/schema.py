@@ -48,7 +48,7 @@ KINDS = (
         "residual_variances optimism floor center whiten missing",
     ),
     Kind.of("Limits", Limits, "squared_error t2 confidence method"),
-    Kind.of("Stretch", Stretch, "source start stop listing content opening ctimes labels"),
+    Kind.of("Stretch", Stretch, "source start stop listing content opening ctimes labels objects"),
 )
 
 
@@ -67,4 +67,4 @@ def _from_version_1(fit: dict[str, Any]) -> None:
         variable = cf.quantity(variable)
     features |= {"variable": variable, "attrs": {"fields": {}}}
     for stretch in [*(fit["record"] or ()), *fit["set_aside"]]:
-        stretch["fields"] |= {"ctimes": None, "labels": None}
+        stretch["fields"] |= {"ctimes": None, "labels": None, "objects": None}

@@ -20,6 +20,7 @@ from streampca.sources.base import Box, Source
 from streampca.sources.choosing import choose
 from streampca.sources.failures import damaged, reading
 from streampca.sources.formats.arrays import as_block, from_array
+from streampca.sources.formats.frames import pandas_values
 from streampca.sources.receipt import Receipt
 
 DIMS = ("obs", "var")
@@ -205,4 +206,8 @@ def from_object(adata: Any, variable: str | None, open_file: Callable[..., Sourc
         return replace(open_file(adata.filename, key), coords=coords)
     dims = DIMS if "var" in coords else ("obs", "feature")
     matrix = owner.X if key in present else matrices[key]
+    if hasattr(matrix, "columns"):
+        values, table = pandas_values(matrix, None)
+        labels = {"coords": coords | table.labels(), **table.facts(), "dims": dims}
+        return from_array(values, variable=key, quantity=key, **labels)
     return from_array(matrix, dims=dims, coords=coords, variable=key, quantity=key)

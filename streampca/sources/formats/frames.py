@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from streampca.errors import InputError
+from streampca.sources.axes import Coordinate
 from streampca.sources.base import Source
 from streampca.sources.choosing import choose
 from streampca.sources.formats.arrays import ArraySource, from_array
@@ -50,9 +51,9 @@ def _from_narwhals(frame: Any, variable: str | None) -> Source:
     from_pandas = getattr(getattr(frame.to_native(), "schema", None), "pandas_metadata", None)
     index = (from_pandas or {}).get("index_columns", [])
     names = [name for name in frame.columns if name not in index]
-    columns = []
+    columns, schema = [], frame.schema
     for name in names if variable is None else [choose("X", names, variable)]:
-        kind = frame.schema[name]
+        kind = schema[name]
         is_vector = kind in (narwhals.List, narwhals.Array)
         inner, dtype, length = kind.inner if is_vector else kind, None, None
         if inner.is_numeric() or inner == narwhals.Boolean:
@@ -85,7 +86,11 @@ def _from_pandas(data: Any, variable: str | None) -> Source | None:
             return None
         data = data.to_frame(data.name or "values")
     values, table = pandas_values(data, variable)
-    source = from_array(values, coords=table.labels(), variable=variable, **table.facts())
+    coords = table.labels()
+    if data.columns.nlevels > 1 and table.width == data.shape[1]:  # Such as an unstacked grid.
+        levels = {str(key): data.columns.get_level_values(key) for key in data.columns.names if key}
+        coords |= {key: Coordinate.of(["feature"], level) for key, level in levels.items()}
+    source = from_array(values, coords=coords, variable=variable, **table.facts())
     return _PandasSource(**vars(source), index=data.index) if source.resident else source
 
 

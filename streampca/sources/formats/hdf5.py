@@ -18,7 +18,7 @@ from streampca.core.blocks import Block
 from streampca.errors import InputError, require
 from streampca.location import Location
 from streampca.sources.axes import Coordinate
-from streampca.sources.base import Box, Source
+from streampca.sources.base import LOOM_DIMS, Box, Source
 from streampca.sources.choosing import choose
 from streampca.sources.failures import reading
 from streampca.sources.formats import anndata, cf
@@ -67,10 +67,14 @@ class HDF5Source(Source):
         return among(self.written, grid_of(self.shape, chunk), cells_in(box, chunk))
 
     def read_coordinates(self, axes: Sequence[int]) -> dict[str, Coordinate]:
-        if not self.indexes:
+        if not self.dims:
             return {}
         with reading(self.name), self.opened() as root:
-            return anndata.coordinates(root, self.indexes, axes)
+            if self.indexes:
+                return anndata.coordinates(root, self.indexes, axes)
+            scales = {self.dims[axis]: _scale(root[self.key], axis) for axis in axes}
+            found = {dim: each for dim, each in scales.items() if each is not None}
+            return {dim: Coordinate.of([dim], each[:], each.attrs) for dim, each in found.items()}
 
 
 @dataclass(frozen=True)
@@ -126,6 +130,8 @@ def _from_root(
         source = replace(source, files=files)
     else:
         source = replace(_from_dataset(node, name, opened, files), key=variable, indexes=indexes)
+    if variable == "matrix" and "row_attrs" in root and "col_attrs" in root:
+        source = replace(source, dims=LOOM_DIMS)
     if indexes:
         source = replace(source, dims=anndata.dims_of(indexes), quantity=variable)
     return replace(source, location=opened.location, variable=variable)
@@ -156,18 +162,27 @@ def _from_dataset(dataset: Any, name: str, opened: _File, files: Files | None) -
             members.append(Location.of(dataset.file.filename))
         files = files.plus(member for member in dict.fromkeys(members) if member != own)
     chunks, written = dataset.chunks, None
-    if chunks and dataset.id.get_num_chunks() < math.prod(grid_of(dataset.shape, chunks)):
+    if _lacks_chunks(dataset):
         corners: list[tuple[int, ...]] = []
         dataset.id.chunk_iter(lambda info: corners.append(info.chunk_offset))
         cells = np.reshape(corners, (-1, dataset.ndim)).astype(np.int64) // chunks
         written = np.sort(np.ravel_multi_index(tuple(cells.T), grid_of(dataset.shape, chunks)))
     elif dataset.size and not (dataset.is_virtual or dataset.id.get_storage_size()):
         chunks, written = dataset.shape, np.zeros(0, np.int64)
+    elif dataset.is_virtual and dataset.size:
+        chunks, written = _mapped_rows(dataset)
+    scales = [_scale(dataset, axis) for axis in range(dataset.ndim)]
+    dims = tuple(
+        f"dim_{axis}" if scale is None else scale.name.rpartition("/")[2]
+        for axis, scale in enumerate(scales)
+    )
+    has_dims = any(scale is not None for scale in scales) and len(set(dims)) == len(dims)
     chunk_bytes = math.prod(dataset.chunks or (0,)) * dataset.dtype.itemsize
     return HDF5Source(
         name=name,
         shape=dataset.shape or (),
         dtype=dataset.dtype,
+        dims=dims if has_dims else None,
         packing=Packing.of(dataset.attrs, dataset.dtype),
         attrs=cf.description(dataset.attrs),
         unwritten=None if written is None else "error",
@@ -178,6 +193,31 @@ def _from_dataset(dataset: Any, name: str, opened: _File, files: Files | None) -
         key=dataset.name,
         written=written,
     )
+
+
+def _scale(dataset: Any, axis: int) -> Any:
+    """The dataset that is attached to an axis as its labels, if there is one."""
+    attached = dataset.dims[axis].values() if "DIMENSION_LIST" in dataset.attrs else []
+    return next((each for each in attached if each.shape == (dataset.shape[axis],)), None)
+
+
+def _mapped_rows(dataset: Any) -> tuple[tuple[int, ...] | None, np.ndarray | None]:
+    """If nothing is mapped to parts of a virtual dataset's first axis: chunks, and those mapped."""
+    mapped = np.zeros(len(dataset), bool)
+    for mapping in dataset.virtual_sources():
+        if "%b" in mapping.file_name + mapping.dset_name:
+            return None, None
+        first, last = mapping.vspace.get_select_bounds()
+        mapped[first[0] : last[0] + 1] = True
+    if mapped.all():
+        return None, None
+    step = math.gcd(len(mapped), *(np.flatnonzero(np.diff(mapped)) + 1).tolist())
+    return (step, *dataset.shape[1:]), np.flatnonzero(mapped[::step])
+
+
+def _lacks_chunks(dataset: Any) -> bool:
+    chunks = dataset.chunks
+    return bool(chunks) and dataset.id.get_num_chunks() < math.prod(grid_of(dataset.shape, chunks))
 
 
 def _members(dataset: Any, name: str) -> list[Location]:
@@ -200,6 +240,11 @@ def _members(dataset: Any, name: str) -> list[Location]:
                 raise InputError(
                     f"{name} is a virtual dataset, and its part {key!r} in {file} is absent. "
                     "Restore that file beside it."
+                )
+            if _lacks_chunks(root[key]):
+                raise InputError(
+                    f"{name} is a virtual dataset, and its part {key!r} in {file} has chunks that "
+                    "were never written. Finish that file, or give the parts themselves."
                 )
             members += found[:1] + _members(root[key], name)
     return members

@@ -19,7 +19,7 @@ from streampca.errors import require
 from streampca.location import Location, Version
 from streampca.sources.axes import Coordinate
 from streampca.sources.base import Box, Source
-from streampca.sources.choosing import choose
+from streampca.sources.choosing import check_single, choose
 from streampca.sources.failures import damaged, reading
 from streampca.sources.formats import cf
 from streampca.sources.formats.arrays import as_block
@@ -104,9 +104,12 @@ def _coordinate(group: Any, name: str, sizes: dict[str, int]) -> Coordinate | No
     if tuple(sizes.get(dim) for dim in dims) != variable.shape[: len(dims)]:
         return None
     values = np.asarray(variable[...])
-    if is_text:
+    if is_text and values.dtype == "S1":
         values = np.ascontiguousarray(values).view(f"S{values.shape[-1]}")[..., 0]
-    return Coordinate.of(dims, values, _attrs(variable))
+    attrs = _attrs(variable)
+    if getattr(variable, "scale", False):  # The user's open file has unpacked them.
+        attrs = {key: value for key, value in attrs.items() if key not in _SCALING}
+    return Coordinate.of(dims, values, attrs)
 
 
 def open_netcdf(location: Location, variable: str | None, files: Files, is_classic: bool) -> Source:
@@ -116,12 +119,7 @@ def open_netcdf(location: Location, variable: str | None, files: Files, is_class
         if is_classic and version.size is not None and version.size < _least_size(dataset):
             # The library would read zeros past the end.
             raise damaged(location.name, "it is cut short of what its header declares")
-        arrays = dict(_variables(dataset))
-        if variable is None or variable.strip("/") not in arrays:
-            facts = {key: (each.ndim, each.dtype, _attrs(each)) for key, each in arrays.items()}
-            variable = choose(location.name, cf.candidates(facts), variable)
-        variable = variable.strip("/")
-        array = arrays[variable]
+        variable, array = _chosen(dataset, variable, location.name)
         attrs, dtype, chunking = _attrs(array), np.dtype(array.dtype), array.chunking()
         shape, dims = tuple(array.shape), tuple(array.dimensions)
     if "_FillValue" not in attrs:
@@ -144,6 +142,15 @@ def open_netcdf(location: Location, variable: str | None, files: Files, is_class
         file=file,
         label_names=cf.label_names(dims, attrs),
     )
+
+
+def _chosen(group: Any, variable: str | None, name: str) -> tuple[str, Any]:
+    arrays = dict(_variables(group))
+    key = variable and variable.strip("/")
+    if key is None or key not in arrays:
+        facts = {path: (each.ndim, each.dtype, _attrs(each)) for path, each in arrays.items()}
+        key = choose(name, cf.candidates(facts), variable)
+    return key, arrays[key]
 
 
 def _variables(group: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -197,10 +204,28 @@ class _OpenVariable(Source):
             return as_block(self.array[box]).astype(self.dtype, copy=False)
 
 
-def from_variable(array: Any) -> Source:
-    """A netCDF4.Variable, with the values and the mask that it gives itself."""
+def from_object(node: Any, variable: str | None) -> Source:
+    """A netCDF4 Dataset or Variable, with the values and the mask that it gives itself."""
+    if hasattr(type(node), "variables"):
+        variable, array = _chosen(node, variable, "X")
+    else:
+        array = node
+        check_single("X", None if variable == array.name else variable)
+    attrs, dims = _attrs(array), tuple(array.dimensions)
+    sizes = dict(zip(dims, array.shape, strict=True))
+    found = {key: _coordinate(array.group(), key, sizes) for key in cf.label_names(dims, attrs)}
     first = array[(slice(1),) * array.ndim]
     # One value can be masked and stay unscaled, so the attributes have a say in the dtype.
-    scales = [np.asarray(value) for key, value in _attrs(array).items() if key in _SCALING]
-    dtype = np.result_type(first.dtype, np.float32, *scales)
-    return _OpenVariable(name="X", shape=array.shape, dtype=dtype, resident=True, array=array)
+    scales = [np.asarray(value) for key, value in attrs.items() if key in _SCALING]
+    return _OpenVariable(
+        name="X",
+        shape=array.shape,
+        dtype=np.result_type(first.dtype, np.float32, *scales),
+        dims=dims if len(sizes) == len(dims) else None,
+        coords={key: labels for key, labels in found.items() if labels is not None},
+        quantity=cf.quantity(array.name),
+        attrs=cf.description(attrs),
+        variable=variable,
+        resident=True,
+        array=array,
+    )

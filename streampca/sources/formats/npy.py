@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from streampca.core.blocks import Block
+from streampca.errors import InputError
 from streampca.location import Location
 from streampca.sources.base import Box, Source, file_bytes
 from streampca.sources.choosing import check_single
@@ -46,8 +47,15 @@ def open_npy(location: Location, variable: str | None, files: Files) -> NpySourc
         early = formats.read_magic(file) == (1, 0)
         header = formats.read_array_header_1_0 if early else formats.read_array_header_2_0
         (shape, fortran, dtype), offset = header(file), file.tell()
-        if not dtype.hasobject and file.seek(0, 2) < offset + math.prod(shape) * dtype.itemsize:
+        end = offset + math.prod(shape) * dtype.itemsize
+        beyond = 0 if dtype.hasobject else file.seek(0, 2) - end
+        if beyond < 0:
             raise EOFError(f"the file is too short for its shape {shape}")
+        if beyond and file_bytes(file, end, len(formats.MAGIC_PREFIX)) == formats.MAGIC_PREFIX:
+            raise InputError(
+                f"{location} holds several arrays, saved one after another. Save each to a file "
+                "of its own, and give them all."
+            )
     return NpySource(
         name=location.name,
         shape=shape,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -43,6 +44,9 @@ def table_files(folder: Location) -> list[str]:
     # With a schema given, no file is opened yet.
     paths = dataset.dataset(folder.path, pyarrow.schema([]), "parquet", filesystem=store).files
     names = [path[len(folder.path) :].strip("/") for path in paths]
+    if folder.local:  # pyarrow passes over a link to nothing, which is a part that is missing.
+        linked = glob.glob("**/[!_]*.parquet", root_dir=folder.url, recursive=True)
+        names += [name for name in linked if not (folder / name).exists()]
     return [name for name in names if _is_part(folder / name)]
 
 
@@ -51,11 +55,14 @@ def _is_part(file: Location) -> bool:
     if file.base.endswith((".parquet", ".parq", ".pq")):
         return True  # If it is damaged, opening it will say so.
     with file.open() as content:
-        return content.read(len(MAGIC)) == MAGIC
+        head = content.read(len(MAGIC))
+    return head == MAGIC or (not head and file.base[0].isdigit())
 
 
 def check_no_log(folder: Location) -> None:
     """Refuse a table whose files alone do not say which rows it has."""
+    while "=" in folder.base:  # One partition of a table.
+        folder = folder.parent
     kinds = [kind for name, kind in _LOGS.items() if (folder / name).is_folder()]
     for top in (folder, folder.parent) if folder.base == "data" else (folder,):
         if any(name.endswith(".metadata.json") for name in (top / "metadata").entries()):
@@ -105,6 +112,7 @@ class ParquetSource(Source):
     def _copy(self, column: Column, array: Any, out: np.ndarray, row: int) -> None:
         there: Any = slice(None)
         if column.holds_vectors:
+            array = getattr(array, "storage", array)
             if array.null_count:
                 out[:] = np.nan
                 there = array.is_valid().to_numpy(zero_copy_only=False)
@@ -152,7 +160,9 @@ def open_parquet(location: Location, variable: str | None, files: Files) -> Sour
             fields = [field for field in schema if field.name not in index]
         else:
             fields = [schema.field(choose(location.name, schema.names, variable))]
-        table = Table([_column(file, field) for field in fields])
+        about = (schema.pandas_metadata or {}).get("columns", [])
+        categories = {each["name"] for each in about if each["pandas_type"] == "categorical"}
+        table = Table([_column(file, field, field.name in categories) for field in fields])
         edges, footer = np.unique(_group_starts(file)), file.metadata.serialized_size
     pages = min(len(table.usable), _COLUMNS_AT_ONCE) * _BYTES_OF_A_COLUMN
     return ParquetSource(
@@ -170,9 +180,13 @@ def open_parquet(location: Location, variable: str | None, files: Files) -> Sour
     )
 
 
-def _column(file: Any, field: Any) -> Column:
+def _column(file: Any, field: Any, is_category: bool) -> Column:
     from pyarrow import types
 
+    if is_category:  # Numbered categories are stored as plain numbers.
+        return Column(field.name, None, "category")
+    if getattr(field.type, "extension_name", "") == "arrow.fixed_shape_tensor":
+        field = field.with_type(field.type.storage_type)
     is_vector = hasattr(field.type, "value_type") and not types.is_dictionary(field.type)
     kind = field.type.value_type if is_vector else field.type
     dtype = np.dtype("f8") if types.is_decimal(kind) else _numpy_dtype(kind)

@@ -20,7 +20,10 @@ from streampca.errors import InputError
 from streampca.sources.axes import Coordinate
 
 # The names of ids, and those under which pandas and its relatives write an index as a column.
-_ID = re.compile(r"(?i:(.*[_ .-])?id|idx|index|level_\d+|unnamed: \d+|__.*__)|.*[a-z]I[dD]")
+_ID = re.compile(
+    r"(?i:(.*[_ .-])?u?u?id|idx|index|row[_ ]?(id|nr|no|num|number)|level_\d+"
+    r"|unnamed: [\d.]+|__.*__)|.*[a-z]I[dD]|"
+)
 
 
 @dataclass(frozen=True)

@@ -201,6 +201,11 @@ class Chunks:
         wanted = zip(cells_in(box, self.chunk), corner, strict=True)
         return stored[tuple(slice(along.start - at, along.stop - at) for along, at in wanted)]
 
+    def hold(self, box: Box) -> None:
+        """Hold the objects in a box against the snapshot, after another library has read them."""
+        cells = itertools.product(*cells_in(box, self.cell))
+        list(self._objects([(index, (0, 1)) for index in cells], Receipt()))
+
     def _look_at(self, objects: list[Index]) -> None:
         """Find out what these hold. The reads that follow are the ones that heed time stamps."""
         receipt = Receipt(tolerant=True)

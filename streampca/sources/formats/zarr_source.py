@@ -70,7 +70,24 @@ class ZarrSource(Source):
                 values = labels[tuple(slice(sizes[dim]) for dim in dims)]
                 if np.shape(values) == tuple(sizes[dim] for dim in dims):
                     found[name] = Coordinate.of(dims, values, dict(labels.attrs))
+                    if dims == (name,):
+                        _check_no_lost_labels(labels, np.asarray(values), self.name)
         return found
+
+
+def _check_no_lost_labels(labels: Any, values: np.ndarray, name: str) -> None:
+    """One label may be the fill value, and have no chunk. Several on one axis are a loss."""
+    if (
+        values.dtype.kind not in "iuf"
+        or np.sum(np.isnan(values) | (values == labels.fill_value)) < 2
+    ):
+        return
+    stored = as_stored(labels).stored((slice(0, len(values)),))
+    if stored is not None and not stored.all():
+        raise InputError(
+            f"The coordinate {labels.basename} of {name} lacks its chunk {stored.argmin():,}. "
+            "Restore it, or write the labels again."
+        )
 
 
 @dataclass(frozen=True)
@@ -81,7 +98,7 @@ class _SparseArrays:
         arrays = [self.sources[name].read((span,), receipt) for name in names]
         for name in names:
             # A chunk of nothing but zeros is no more likely here than one of whole rows.
-            receipt.filled += Unwritten(self.sources[name], (0,)).seen_in((span,), -1)[1]
+            receipt.filled += Unwritten(self.sources[name], (0,)).seen_in((span,))[1]
         return arrays
 
 
@@ -203,7 +220,7 @@ def _shape_now(store_path: Any) -> tuple[int, ...]:
         return ()
 
 
-def as_stored(array: zarr.Array) -> Source:
+def as_stored(array: zarr.Array) -> ZarrSource:
     """An array as zarr itself gives it: without labels, and without decoding."""
     source = _dense(array, "X", zarr_stores.locate(array))
     _ = source.snapshot
