@@ -14,7 +14,17 @@ _NETWORK_LIBRARIES = ("aiobotocore", "aiohttp", "azure", "botocore", "gcsfs", "g
 
 
 class InputError(ValueError):
-    """The data, an option or a path is unusable. The message says what to change."""
+    """The data, an option or a path is unusable. The message says what to change.
+
+    Examples
+    --------
+    >>> from streampca import IncrementalPCA
+    >>> try:
+    ...     IncrementalPCA(solver="eigen").fit([[0.0], [1.0]])
+    ... except InputError as error:
+    ...     print(error)
+    `solver='eigen'` is not valid: give one of auto, covariance, svd, krylov.
+    """
 
 
 class SourceChanged(OSError):
@@ -22,11 +32,29 @@ class SourceChanged(OSError):
 
 
 class BusyError(RuntimeError):
-    """Another job is writing the same output."""
+    """Another job is writing the same output.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from streampca import jobs
+    >>> try:
+    ...     result = jobs.fit(np.eye(3), "model.npz")
+    ... except BusyError:
+    ...     print("The last job is still running.")
+    """
 
 
 class AccuracyWarning(UserWarning):
-    """The result may miss the tolerance; `variance_error_` says by how much."""
+    """The result may miss the tolerance; `variance_error_` says by how much.
+
+    Examples
+    --------
+    To fail instead:
+
+    >>> import warnings
+    >>> warnings.simplefilter("error", AccuracyWarning)
+    """
 
 
 def is_outage(error: BaseException | None) -> bool:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import fields, replace
 from functools import partial
 from operator import attrgetter, is_
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin, clone
 from sklearn.exceptions import NotFittedError
+from sklearn.utils import Tags
 
 from streampca.core import derived
 from streampca.core.options import Options
@@ -19,12 +21,18 @@ from streampca.core.summary import Summary
 from streampca.errors import InputError
 from streampca.fitted import transform
 from streampca.fitted.fit import Fit
-from streampca.fitted.streaming import State
+from streampca.fitted.merging import check_not_merged_before, merged
+from streampca.fitted.streaming import Streaming
 from streampca.location import Location, PathLike
 from streampca.storage import model_file
 
-_NAMES = tuple(entry.name for entry in fields(Options))
-_parameters = attrgetter(*_NAMES)
+#: An array (NumPy, Zarr, Dask, xarray, h5py, SciPy sparse), a DataFrame, a path, a list of those,
+#: or an iterator of chunks. Most of these libraries are optional, so their types cannot be named.
+Data = Any
+
+_OPTIONS = tuple(entry.name for entry in fields(Options))
+_parameters = attrgetter(*_OPTIONS, "memory")
+_scoring_parameters = attrgetter("whiten", "missing", "memory")
 
 
 class _NoResultYet(InputError, AttributeError):
@@ -68,6 +76,24 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         Accepted as in scikit-learn. Neither has any effect, and input is never modified.
     random_state : int
         Seeds the start of the "krylov" solver.
+
+    Attributes
+    ----------
+    components_ : array of (components, features)
+    explained_variance_, explained_variance_ratio_, singular_values_ : arrays of (components,)
+    variance_error_ : array of (components,)
+        How far each variance may be off.
+    mean_, var_, scale_, feature_mask_ : arrays of (features,)
+    covariance_ : array of (features, features)
+    noise_variance_ : float
+    n_components_, n_samples_seen_, n_features_in_ : int
+    feature_names_in_ : array of str
+    solver_ : str
+
+    Notes
+    -----
+    `whiten`, `missing` and `memory` take effect as soon as they are set. The other parameters do
+    at the next `fit` or `partial_fit`.
 
     Examples
     --------
@@ -113,28 +139,90 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         self.copy = copy
         self.random_state = random_state
 
-    # Learning
+    # Fitting
 
-    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> IncrementalPCA:
-        """Fit afresh. A row with `sample_weight` w counts as w rows."""
-        return self._adopt(State.fitted(X, sample_weight, self._options()))
+    def fit(self, X: Data, y: object = None, sample_weight: ArrayLike | None = None) -> Self:
+        """Fit afresh.
+
+        Parameters
+        ----------
+        X : array, frame, path, a list of those, or an iterator of chunks
+        y : ignored
+        sample_weight : array with one value for each row, optional
+            A row with weight w counts as w rows.
+
+        Returns
+        -------
+        self
+
+        Examples
+        --------
+        >>> IncrementalPCA(1).fit([[-1.0, 0.0], [1.0, 0.0]]).components_.round(6) + 0
+        array([[1., 0.]])
+        """
+        return self._adopt(Streaming.fitted_to(X, sample_weight, self._options(), self.memory))
 
     def partial_fit(
-        self, X: Any, y: Any = None, sample_weight: Any = None, check_input: bool = True
-    ) -> IncrementalPCA:
-        """Add a batch of any size. If it is refused, the estimator is as it was."""
-        state = self.__dict__.get("_state")
-        if state is None:
-            return self._adopt(State.streamed(X, sample_weight, self._options()))
+        self,
+        X: Data,
+        y: object = None,
+        sample_weight: ArrayLike | None = None,
+        check_input: bool = True,
+    ) -> Self:
+        """Add a batch of any size. If it is refused, the estimator is as it was.
+
+        Parameters
+        ----------
+        X : array, frame, path, a list of those, or an iterator of chunks
+        y : ignored
+        sample_weight : array with one value for each row, optional
+            A row with weight w counts as w rows.
+        check_input : ignored
+            Input is always checked.
+
+        Returns
+        -------
+        self
+
+        Examples
+        --------
+        >>> pca = IncrementalPCA(1).fit([[-1.0, 0.0], [0.0, 0.0], [1.0, 0.0]])
+        >>> pca.partial_fit([[5.0, 0.0]]).n_samples_seen_
+        4
+        """
+        if not self.__sklearn_is_fitted__():
+            return self._adopt(
+                Streaming.starting_with(X, sample_weight, self._options(), self.memory)
+            )
         if all(map(is_, self._given, _parameters(self))):
-            state.add(X, sample_weight)
+            self._state.add(X, sample_weight)
             return self
-        state = state.with_options(self._options())
+        state = self._state.with_options(self._options(), self.memory)
         state.add(X, sample_weight)
         return self._adopt(state)
 
-    def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
-        """Fit, then return the scores of the same data."""
+    def fit_transform(
+        self, X: Data, y: object = None, sample_weight: ArrayLike | None = None
+    ) -> Data:
+        """Fit, then return the scores of the same data.
+
+        Parameters
+        ----------
+        X : array, frame, path or a list of those
+        y : ignored
+        sample_weight : array with one value for each row, optional
+            A row with weight w counts as w rows.
+
+        Returns
+        -------
+        array
+            As from `transform`.
+
+        Examples
+        --------
+        >>> IncrementalPCA(1).fit_transform([[-1.0, 0.0], [1.0, 0.0]]).ravel()
+        array([-1.,  1.])
+        """
         if isinstance(X, Iterator):
             raise InputError(
                 "An iterator can be read only once. Call fit, then transform a new one."
@@ -142,65 +230,246 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         return self.fit(X, sample_weight=sample_weight).transform(X)
 
     def merge(self, other: IncrementalPCA) -> IncrementalPCA:
-        """A new estimator of this one's rows followed by `other`'s. No data is read."""
+        """Combine with an estimator of other rows. No data is read.
+
+        Parameters
+        ----------
+        other : IncrementalPCA
+            Fitted to the same features, with the same options.
+
+        Returns
+        -------
+        IncrementalPCA
+            A new estimator of this one's rows followed by `other`'s.
+
+        Examples
+        --------
+        >>> pca = IncrementalPCA(1).fit([[-1.0, 0.0], [0.0, 0.0], [1.0, 0.0]])
+        >>> pca.merge(IncrementalPCA(1).fit([[3.0, 0.0], [4.0, 0.0]])).n_samples_seen_
+        5
+        """
         if not isinstance(other, IncrementalPCA):
             raise InputError(
                 f"Only another IncrementalPCA can be merged, not {type(other).__name__}."
             )
-        return clone(self)._adopt(self._fitted_state.merged(other._fitted_state))
+        ours = self._streaming.with_options(self._options(), self.memory).fit
+        theirs, names = other._streaming.fit, ("this estimator", "The other estimator")
+        check_not_merged_before(ours, theirs, names)
+        return clone(self)._adopt(Streaming(merged(ours, theirs, names), self.memory))
 
     def with_components(self, n_components: int | float | str | None) -> IncrementalPCA:
-        """A new estimator of the same rows with another `n_components`. No data is read."""
-        state = self._fitted_state
-        recut = state.recut(replace(state.options, n_components=n_components))
-        return clone(self).set_params(n_components=n_components)._adopt(recut)
+        """Keep another number of components. No data is read.
+
+        Parameters
+        ----------
+        n_components : int, float in (0, 1), "mle" or None
+
+        Returns
+        -------
+        IncrementalPCA
+            A new estimator of the same rows.
+
+        Examples
+        --------
+        >>> pca = IncrementalPCA(1).fit([[-2.0, 0.0], [2.0, 0.0], [0.0, 1.0], [0.0, -1.0]])
+        >>> pca.with_components(2).n_components_
+        2
+        """
+        twin = clone(self).set_params(n_components=n_components)
+        state = self._streaming
+        recut = state.fit.recut(state.bound(twin._options()))
+        return twin._adopt(Streaming(recut.checked(), self.memory))
 
     def save(self, path: PathLike) -> None:
-        """Write the model to one .npz file, which `streampca.load` and the jobs read."""
+        """Write the model to a file that `streampca.load` and the jobs read.
+
+        Parameters
+        ----------
+        path : path or URL
+            The .npz file to write.
+
+        Examples
+        --------
+        >>> pca = IncrementalPCA(1).fit([[-1.0, 0.0], [0.0, 0.0], [1.0, 0.0]])
+        >>> pca.save("model.npz")
+        """
         location = Location.of(path)
         model_file.check_replaceable(location)
         model_file.save(self._fit, location)
 
     # Applying
 
-    def transform(self, X: Any) -> Any:
-        """The scores: the sample axes, then one axis of components."""
-        return transform.apply(self._fitted_state, X, Scorer.project)
+    def transform(self, X: Data) -> Data:
+        """Project rows onto the components.
 
-    def inverse_transform(self, X: Any) -> Any:
-        """The data that scores stand for, in the shape and units of the input."""
-        return transform.reconstruct(self._fitted_state, X)
+        Parameters
+        ----------
+        X : array, frame, path, a list of those, or an iterator of chunks
+            With the features of the training data.
 
-    def reconstruction_error(self, X: Any) -> Any:
-        """Each row's squared distance from its reconstruction, in the space that was fitted."""
-        return transform.apply(self._fitted_state, X, Scorer.errors)
+        Returns
+        -------
+        array
+            The scores: the sample axes, then one axis of components. NumPy for input in memory,
+            lazy Dask for Zarr, Dask and paths, and a DataArray for xarray.
 
-    def hotelling_t2(self, X: Any) -> Any:
-        """Each row's squared distance from the mean within the components, in deviations."""
-        return transform.apply(self._fitted_state, X, Scorer.t2)
+        Examples
+        --------
+        >>> pca = IncrementalPCA(1).fit([[-1.0, 0.0], [0.0, 0.0], [1.0, 0.0]])
+        >>> pca.transform([[3.0, 4.0]])
+        array([[3.]])
+        """
+        return transform.apply(self._streaming, X, Scorer.project)
 
-    def score_samples(self, X: Any) -> Any:
-        """Each row's log-likelihood under probabilistic PCA."""
-        return transform.apply(
-            self._fitted_state, X, partial(Scorer.log_likelihood, noise=self.noise_variance_)
-        )
+    def inverse_transform(self, X: Data) -> Data:
+        """Turn scores back into data.
 
-    def score(self, X: Any, y: Any = None) -> float:
-        """The mean log-likelihood of the rows that are not missing."""
+        Parameters
+        ----------
+        X : array, frame, path, a list of those, or an iterator of chunks
+            Scores, with the components last.
+
+        Returns
+        -------
+        array
+            In the shape and units of the training data.
+
+        Examples
+        --------
+        >>> pca = IncrementalPCA(1).fit([[-1.0, 0.0], [0.0, 0.0], [1.0, 0.0]])
+        >>> pca.inverse_transform([[3.0]])
+        array([[3., 0.]])
+        """
+        return transform.reconstruct(self._streaming, X)
+
+    def reconstruction_error(self, X: Data) -> Data:
+        """Each row's squared distance from its reconstruction, in the space that was fitted.
+
+        Parameters
+        ----------
+        X : array, frame, path, a list of those, or an iterator of chunks
+            With the features of the training data.
+
+        Returns
+        -------
+        array with one value for each row
+
+        Examples
+        --------
+        >>> pca = IncrementalPCA(1).fit([[-1.0, 0.0], [0.0, 0.0], [1.0, 0.0]])
+        >>> pca.reconstruction_error([[3.0, 4.0]])
+        array([16.])
+        """
+        return transform.apply(self._streaming, X, Scorer.errors)
+
+    def hotelling_t2(self, X: Data) -> Data:
+        """Each row's squared distance from the mean within the components, in deviations.
+
+        Parameters
+        ----------
+        X : array, frame, path, a list of those, or an iterator of chunks
+            With the features of the training data.
+
+        Returns
+        -------
+        array with one value for each row
+
+        Examples
+        --------
+        >>> pca = IncrementalPCA(1).fit([[-1.0, 0.0], [0.0, 0.0], [1.0, 0.0]])
+        >>> pca.hotelling_t2([[3.0, 4.0]])
+        array([9.])
+        """
+        return transform.apply(self._streaming, X, Scorer.t2)
+
+    def score_samples(self, X: Data) -> Data:
+        """Each row's log-likelihood under probabilistic PCA.
+
+        Parameters
+        ----------
+        X : array, frame, path, a list of those, or an iterator of chunks
+            With the features of the training data.
+
+        Returns
+        -------
+        array with one value for each row
+
+        Examples
+        --------
+        >>> pca = IncrementalPCA(1).fit([[-2.0, 0.0], [2.0, 0.0], [0.0, 1.0], [0.0, -1.0]])
+        >>> pca.score_samples([[0.0, 0.0]]).round(2)
+        array([-2.13])
+        """
         likelihood = partial(Scorer.log_likelihood, noise=self.noise_variance_)
-        return transform.mean(self._fitted_state, X, likelihood)
+        return transform.apply(self._streaming, X, likelihood)
+
+    def score(self, X: Data, y: object = None) -> float:
+        """The mean log-likelihood of the rows that are not missing.
+
+        Parameters
+        ----------
+        X : array, frame, path, a list of those, or an iterator of chunks
+            With the features of the training data.
+        y : ignored
+
+        Returns
+        -------
+        float
+
+        Examples
+        --------
+        >>> pca = IncrementalPCA(1).fit([[-2.0, 0.0], [2.0, 0.0], [0.0, 1.0], [0.0, -1.0]])
+        >>> round(pca.score([[0.0, 0.0]]), 2)
+        -2.13
+        """
+        likelihood = partial(Scorer.log_likelihood, noise=self.noise_variance_)
+        return transform.mean(self._streaming, X, likelihood)
 
     def get_covariance(self) -> np.ndarray:
-        """The covariance under probabilistic PCA, in the space that was fitted."""
+        """The covariance under probabilistic PCA, in the space that was fitted.
+
+        Returns
+        -------
+        array of (features, features)
+
+        Examples
+        --------
+        >>> pca = IncrementalPCA(1).fit([[-2.0, 0.0], [2.0, 0.0], [0.0, 1.0], [0.0, -1.0]])
+        >>> pca.get_covariance().diagonal().round(2)
+        array([2.67, 0.67])
+        """
         return derived.model_covariance(self._fit.model, self.noise_variance_, 1)
 
     def get_precision(self) -> np.ndarray:
-        """The inverse of `get_covariance()`."""
+        """The inverse of `get_covariance()`.
+
+        Returns
+        -------
+        array of (features, features)
+
+        Examples
+        --------
+        >>> pca = IncrementalPCA(1).fit([[-2.0, 0.0], [2.0, 0.0], [0.0, 1.0], [0.0, -1.0]])
+        >>> pca.get_precision().diagonal().round(3)
+        array([0.375, 1.5  ])
+        """
         return derived.model_covariance(self._fit.model, self.noise_variance_, -1)
 
-    def components_on_grid(self) -> Any:
-        """The components as an xarray DataArray with the features' coordinates; NaN if masked."""
-        return transform.components_on_grid(self._fitted_state)
+    def components_on_grid(self) -> Data:
+        """The components in the shape of the features.
+
+        Returns
+        -------
+        xarray.DataArray
+            With the features' coordinates, and NaN where they are masked.
+
+        Examples
+        --------
+        >>> movie = np.random.default_rng(0).normal(size=(20, 3, 4))
+        >>> IncrementalPCA(2).fit(movie).components_on_grid().shape
+        (2, 3, 4)
+        """
+        return transform.components_on_grid(self._streaming)
 
     # Results. After partial_fit they are computed when first asked for.
 
@@ -211,6 +480,7 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
 
     @property
     def explained_variance_(self) -> np.ndarray:
+        """The variance along each component, largest first."""
         return self._fit.model.variances
 
     @property
@@ -220,11 +490,13 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
 
     @property
     def explained_variance_ratio_(self) -> np.ndarray:
+        """Each component's share of the total variance."""
         return self._fit.model.variance_ratios
 
     @property
     def singular_values_(self) -> np.ndarray:
-        return np.sqrt(self.explained_variance_ * self._fit.summary.freedom)
+        """Those of the centred data."""
+        return np.sqrt(self.explained_variance_ * self._fit.summary.degrees_of_freedom)
 
     @property
     def noise_variance_(self) -> float:
@@ -234,10 +506,12 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
 
     @property
     def n_components_(self) -> int:
+        """The number of components that were kept."""
         return len(self.explained_variance_)
 
     @property
     def solver_(self) -> str:
+        """The solver that gave the result."""
         return self._fit.solver
 
     @property
@@ -263,57 +537,71 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
     @property
     def covariance_(self) -> np.ndarray:
         """The sample covariance in the input's units, if the solver kept all of it."""
-        state = self._fitted_state
-        return derived.sample_covariance(state.summary, state.options, self.n_features_in_)
+        fit = self._streaming.fit
+        return derived.sample_covariance(fit.summary, fit.options, self.n_features_in_)
 
     @property
     def n_samples_seen_(self) -> int | float:
         """The rows used, or the sum of their sample weights."""
-        count = self._fitted_state.summary.count
+        count = self._streaming.fit.summary.n_samples
         return int(count) if count.is_integer() else count
 
     @property
     def n_features_in_(self) -> int:
-        return self._fitted_state.layout.features.size
+        """The number of features in the input, whether in use or not."""
+        return self._streaming.base.layout.features.size
 
     @property
     def feature_names_in_(self) -> np.ndarray:
-        if (names := self._fitted_state.layout.features.names) is None:
+        """The features' names, if the training data had them."""
+        names = self._streaming.base.layout.features.names
+        if names is None:
             raise AttributeError("The training data had no feature names.")
         return names.astype(object)
 
     # Plumbing
 
     def _options(self) -> Options:
-        values = dict(zip(_NAMES, _parameters(self), strict=True))
+        values = {name: getattr(self, name) for name in _OPTIONS}
         if isinstance(self.random_state, np.random.RandomState):
             values["random_state"] = int(self.random_state.get_state()[1][0])  # type: ignore[index]
         return Options(**values)
 
-    def _adopt(self, state: State) -> IncrementalPCA:
+    def _adopt(self, state: Streaming) -> Self:
         self._state, self._given = state, _parameters(self)
         return self
 
     def __copy__(self) -> IncrementalPCA:
-        twin = clone(self)
-        return twin._adopt(self._state.copy()) if self.__sklearn_is_fitted__() else twin
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__)
+        if self.__sklearn_is_fitted__():
+            twin._state = self._state.copy()
+        return twin
 
     @property
-    def _fitted_state(self) -> State:
-        if "_state" not in self.__dict__:
+    def _streaming(self) -> Streaming:
+        """The fitted state, under the parameters that take effect as soon as they are set."""
+        if not self.__sklearn_is_fitted__():
             raise NotFittedError("This IncrementalPCA is not fitted yet. Call fit or partial_fit.")
+        state, options = self._state, self._state.base.options
+        if (options.whiten, options.missing, state.memory) != _scoring_parameters(self):
+            options = replace(options, whiten=self.whiten, missing=self.missing)
+            self._state = state.with_options(options, self.memory)
+            self._given = (object(),)  # So that partial_fit looks at all parameters again.
         return self._state
 
     @property
     def _fit(self) -> Fit:
         try:
-            return self._fitted_state.fit
+            return self._streaming.solved
         except InputError as error:
             raise _NoResultYet(str(error)) from None
 
-    def _per_feature(self, values: Any, rest: float) -> np.ndarray:
-        state = self._fitted_state
-        return derived.per_feature(values, state.summary, state.options, self.n_features_in_, rest)
+    def _per_feature(
+        self, values: Callable[[Summary, Options], np.ndarray], rest: float
+    ) -> np.ndarray:
+        fit = self._streaming.fit
+        return derived.per_feature(values, fit.summary, fit.options, self.n_features_in_, rest)
 
     @property
     def _n_features_out(self) -> int:
@@ -322,7 +610,7 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
     def __sklearn_is_fitted__(self) -> bool:
         return "_state" in self.__dict__
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
         tags.input_tags.allow_nan = self.missing != "error"
@@ -331,6 +619,23 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
 
 
 def load(path: PathLike) -> IncrementalPCA:
-    """The fitted estimator in a model file, from `IncrementalPCA.save` or from a job."""
+    """Open a model file.
+
+    Parameters
+    ----------
+    path : path or URL
+        A file from `IncrementalPCA.save` or from a job.
+
+    Returns
+    -------
+    IncrementalPCA
+        Fitted, and ready for more rows.
+
+    Examples
+    --------
+    >>> IncrementalPCA(1).fit([[-1.0, 0.0], [1.0, 0.0]]).save("model.npz")
+    >>> load("model.npz").n_samples_seen_
+    2
+    """
     fit = model_file.load(Location.of(path))
-    return IncrementalPCA(**vars(fit.options))._adopt(State.of(fit))
+    return IncrementalPCA(**vars(fit.options))._adopt(Streaming(fit, memory=None))

@@ -155,7 +155,7 @@ def reconstruction(pca: IncrementalPCA, X: ArrayLike, ax: Axes | None = None) ->
     ('feature 0', 'feature 1')
     """
     points, ax = _points(pca, X, ax)
-    fitted = np.asarray(pca.inverse_transform(np.asarray(pca.transform(points))))
+    fitted = np.asarray(pca.inverse_transform(np.asarray(pca.transform(X))))
     # A NaN lifts the pen, so that one line draws all the segments.
     segments = np.stack([points, fitted, np.full_like(points, np.nan)], axis=1)
     ax.plot(*segments.reshape(-1, points.shape[1]).T, color=figures.MUTED, linewidth=0.6)

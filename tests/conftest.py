@@ -7,7 +7,6 @@ from hypothesis import settings
 
 from streampca import cli as command_line
 from streampca.engine import partition, plan
-from streampca.jobs import learning
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -44,7 +43,7 @@ def route(monkeypatch):
             found = plan.plan_fit(*arguments, **keywords)
             return [each for each in found if each.partition.side == transposed]
 
-        monkeypatch.setattr(learning, "plan_fit", plans)
+        monkeypatch.setattr("streampca.fitted.fitting.plan_fit", plans)
 
     return choose
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from threadpoolctl import threadpool_info
 
 from streampca import IncrementalPCA, jobs
-from streampca.core.blocks import shifted_tiles
+from streampca.core.kernels.dense import tiles
 from tests.reference import assert_agrees, batch_pca, counted, read, sample, store
 
 DTYPES = ["bool", "u1", "i1", "u2", ">i2", "i4", "u8", "f2", "f4", ">f4", "f8"]
@@ -199,7 +199,7 @@ def test_a_large_block_is_scored_as_a_whole_would_be(tmp_path, shape, dtype, off
 def test_every_float16_is_widened_exactly():
     x = np.arange(2**16, dtype=np.uint16).view(np.float16).reshape(-1, 64)
     for block in (x, x.T, x[::2, ::2]):
-        [(_, tile)] = shifted_tiles(block, None, np.float32, len(block))
+        [(_, tile)] = tiles(block, None, np.float32, len(block))
         np.testing.assert_array_equal(tile, block.astype(np.float32))
 
 

@@ -1,7 +1,6 @@
 """IncrementalPCA as a scikit-learn estimator, and as a stream."""
 
 import copy
-import doctest
 import pickle
 
 import numpy as np
@@ -16,17 +15,13 @@ from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import streampca
-from streampca import IncrementalPCA, InputError, estimator
+from streampca import IncrementalPCA, InputError
 from tests.reference import assert_agrees, batch_pca, sample, with_spectrum
 
 
 @parametrize_with_checks([IncrementalPCA(), IncrementalPCA(1, whiten=True, standardize=True)])
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
-
-
-def test_the_docstring_example():
-    assert doctest.testmod(estimator) == (0, 3)
 
 
 @pytest.mark.parametrize("k", [3, 0.9, "mle", None])

@@ -12,13 +12,12 @@ from hypothesis import strategies as st
 from scipy import sparse
 
 from streampca import AccuracyWarning, IncrementalPCA, InputError
-from streampca.core import krylov
-from streampca.core.forms import Factor, Scatter
 from streampca.core.options import Options
+from streampca.core.solvers import krylov, svd
+from streampca.core.solvers.covariance import Gram, Scatter
+from streampca.core.solvers.svd import Factor, Stack
 from streampca.core.summarize import summarize
 from streampca.core.summary import merge
-from streampca.core.sums import Recipe
-from streampca.engine import plan
 from tests.reference import (
     assert_agrees,
     assert_bound_holds,
@@ -71,6 +70,14 @@ def draw_case(random):
     return x, counts, options | {"n_components": int(random.integers(1, 13))}, used, reference
 
 
+def is_beyond_a_scatter_matrix(reference, k, dtype):
+    """Whether rounding in float64, with a factor to spare, is past the tolerance of a variance."""
+    tol, floor = (1e-5, 1e-7) if dtype == np.float32 else (1e-8, 1e-13)
+    first, last = np.sqrt(reference.variances[[0, k - 1]])
+    allowed = (last + tol * last + floor * first) ** 2 - last**2
+    return 1000 * np.finfo(float).eps * reference.variances.sum() > allowed
+
+
 @pytest.mark.parametrize("seed", range(int(os.environ.get("STREAMPCA_SEEDS", 8))))
 @pytest.mark.parametrize(("solver", "side"), ROUTES)
 def test_every_route_with_any_options(small_blocks, route, solver, side, seed):
@@ -86,6 +93,7 @@ def test_every_route_with_any_options(small_blocks, route, solver, side, seed):
         pca.fit(x, sample_weight=counts)
     if caught:
         assert_bound_holds(pca, reference)
+        assert is_beyond_a_scatter_matrix(reference, pca.n_components_, x.dtype), "needless warning"
         return
     assert_agrees(pca, reference, x.dtype, used)
     assert np.array_equal(np.flatnonzero(pca.feature_mask_), used)
@@ -119,11 +127,11 @@ def test_streams_and_merges_with_any_options(seed):
 def test_the_merge_law_for_every_form_of_summary(solver, first, second, half_life, as_csr):
     x, probe = sample(40, 6) * (sample(40, 6, seed=1) > 6), sample(2, 6)
     weights, options = np.arange(40.0) % 3, Options(half_life=half_life)
-    recipe = Recipe(solver, probe=probe if solver == "krylov" else None)
+    method = {"covariance": Gram(), "svd": Stack(), "krylov": krylov.Probe(probe)}[solver]
     cuts = [0, *sorted((first, second)), 40]
     a, b, c = (
         summarize(
-            (sparse.csr_array if as_csr else np.array)(x[i:j]), i, weights[i:j], options, recipe
+            (sparse.csr_array if as_csr else np.array)(x[i:j]), i, weights[i:j], options, method
         )
         for i, j in pairwise(cuts)
     )
@@ -131,9 +139,9 @@ def test_the_merge_law_for_every_form_of_summary(solver, first, second, half_lif
     mean = w @ x / w.sum()
     scatter = (x - mean).T * w @ (x - mean)
     for whole in (merge(merge(a, b, options), c, options), merge(a, merge(b, c, options), options)):
-        assert (whole.rows, whole.weight) == (40, pytest.approx(w.sum()))
+        assert (whole.n_rows, whole.weight) == (40, pytest.approx(w.sum()))
         np.testing.assert_allclose(whole.mean, mean, atol=1e-12)
-        np.testing.assert_allclose(whole.squares, scatter.diagonal(), atol=1e-9)
+        np.testing.assert_allclose(whole.diagonal, scatter.diagonal(), atol=1e-9)
         if isinstance(form := whole.form, Scatter | Factor):
             matrix = form.matrix if isinstance(form, Scatter) else form.rows.T @ form.rows
             np.testing.assert_allclose(matrix, scatter, atol=1e-9)
@@ -145,7 +153,7 @@ def test_the_merge_law_for_every_form_of_summary(solver, first, second, half_lif
 @pytest.mark.parametrize("standardize", [False, True])
 @pytest.mark.parametrize("order", ["growing", "shrinking", "signal last", "signal spread thin"])
 def test_a_truncated_svd_bounds_its_error_in_any_order(monkeypatch, order, standardize):
-    monkeypatch.setattr(plan, "WIDE", 100)
+    monkeypatch.setattr(svd, "WIDE", 100)
     random = np.random.default_rng(0)
     x = random.standard_normal((1500, 400))
     if order == "signal last":
@@ -234,15 +242,10 @@ def test_what_a_solver_cannot_do_is_refused_with_the_way_out():
     x = sample(300, 400)
     pca = IncrementalPCA(4, solver="krylov").fit(x)
     assert_agrees(pca.with_components(2), batch_pca(x))
-    for attempt in (lambda: pca.partial_fit(x), lambda: pca.merge(pca)):
-        with pytest.raises(InputError, match="solver='svd'"):
-            attempt()
     with pytest.raises(InputError, match="Fit the data again"):
         pca.with_components(9)
     with pytest.raises(AttributeError, match="solver='covariance'"):
         _ = pca.covariance_
-    with pytest.raises(InputError, match="solver='auto'"):
-        IncrementalPCA(2, solver="krylov").partial_fit(x)
     with pytest.raises(InputError, match="a count or a share"):
         IncrementalPCA(solver="krylov").fit(x)
 

@@ -17,7 +17,7 @@ from scipy import sparse
 
 import streampca
 from streampca import IncrementalPCA, InputError, jobs
-from streampca.core import sparse as kernels
+from streampca.core.kernels import sparse_gram
 from tests.reference import assert_agrees, batch_pca, read, sample, store
 
 pytestmark = pytest.mark.filterwarnings(
@@ -207,7 +207,7 @@ def counts(rows, width, density=0.05):
 
 @pytest.mark.parametrize("compiled", [False, True])
 def test_untidy_csr_is_the_same_as_dense(monkeypatch, compiled):
-    monkeypatch.setattr(kernels, "_WORTH_COMPILING", 0 if compiled else np.inf)
+    monkeypatch.setattr(sparse_gram, "_WORTH_COMPILING", 0 if compiled else np.inf)
     random = np.random.default_rng(0)
     indptr = np.cumsum([0, *random.integers(0, 5, 400)], dtype=np.int64)
     x = sparse.csr_matrix(
@@ -385,5 +385,5 @@ def test_small_masked_or_sparse_batches_are_gathered_before_a_product(kind):
         pca.partial_fit(
             sparse.csr_array(row) if kind == "sparse" else np.c_[row, np.float32([np.nan])]
         )
-    assert pca._state.stream.held_rows >= 59
+    assert pca._state._stream.held_rows >= 59
     assert_agrees(pca, batch_pca(x), "f4", slice(30))

@@ -76,10 +76,6 @@ _COMMANDS = {
 def _keywords(job: str, flags: dict[str, Any]) -> dict[str, Any]:
     """The job's arguments: those in the config file, overridden by the flags that were given."""
     config = flags.pop("config", None)
-    if flags.pop("latitude_weights", False):
-        if flags["feature_weights"]:
-            raise InputError("Give --latitude-weights or --feature-weights, not both.")
-        flags["feature_weights"] = "latitude"
     command = _COMMANDS[job]
     needed = {"source": command.argument} | {path.name: f"--{path.name}" for path in command.paths}
     stored = read_config(config) if config else {}
@@ -122,8 +118,6 @@ def _click_command(job: str) -> click.Command:
         params.append(
             click.Option(["--config"], metavar="TOML", help="A file of values; flags override it.")
         )
-    if "feature_weights" in TAKES[job]:
-        params.append(_switch("--latitude-weights", "Weight the features by sqrt(cos(latitude))."))
     params.append(_switch("--json", "Print one JSON summary."))
     params.append(_switch("--quiet", "Show no progress."))
     return click.Command(

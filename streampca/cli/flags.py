@@ -61,14 +61,12 @@ def read_config(path: str) -> dict[str, Any]:
         raise InputError(f"The config {path} cannot be read: {error}") from None
     values = {key.replace("-", "_"): value for key, value in table.items()}
     _check_config(path, values)
-    if values.pop("latitude_weights", False):
-        values["feature_weights"] = "latitude"
     return {key: value if key in _PATHS else parse(key, value) for key, value in values.items()}
 
 
 def _check_config(path: str, values: dict[str, Any]) -> None:
     """Check what the jobs cannot: the keys, and the values that are not theirs to check."""
-    unknown = sorted(values.keys() - {*FIELDS, *_PATHS, "latitude_weights"})
+    unknown = sorted(values.keys() - {*FIELDS, *_PATHS})
     if unknown:
         raise InputError(
             f"The config {path} has the unknown key {unknown[0]!r}. "
@@ -79,11 +77,6 @@ def _check_config(path: str, values: dict[str, Any]) -> None:
         items = value if key == "source" and isinstance(value, list) else [value]
         if not all(isinstance(item, str) for item in items):
             raise InputError(f"The config {path} has {key} = {value}. Give a path in quotes.")
-    latitude = values.get("latitude_weights", False)
-    if not isinstance(latitude, bool):
-        raise InputError(
-            f"The config {path} has latitude_weights = {latitude!r}. Give true or false."
-        )
 
 
 def _as_flag(match: re.Match[str]) -> str:

@@ -10,19 +10,24 @@ from streampca.core.options import Options
 from streampca.core.summary import Summary
 from streampca.errors import InputError
 
+# Null components are added to a model as long as it stays under this many values, or 8 MB.
+_CHEAP_VALUES = 2**20
+# Eigenvalues under this share of the largest are rounding.
+_ROUNDING_LEVEL = 1e-15
+
 
 def check_solvable(summary: Summary, options: Options) -> None:
     if summary.form is None:
         raise InputError(
             "No rows are left to fit: there were none, or all had zero weight or were missing."
         )
-    if summary.used > 1 and summary.count <= 1:
+    if summary.n_used > 1 and summary.n_samples <= 1:
         raise InputError(
-            f"`sample_weight` adds up to {summary.count:g}. Weights count repeats of a row and "
+            f"`sample_weight` adds up to {summary.n_samples:g}. Weights count repeats of a row and "
             "variances divide by their sum minus 1, so scale them to a mean of 1."
         )
     if options.count is not None and options.count > summary.rank:
-        raise too_many(options.count, summary.used, int(summary.seen.sum()))
+        raise too_many(options.count, summary.n_used, int(summary.seen.sum()))
 
 
 def too_many(count: int, rows: int, features: int) -> InputError:
@@ -32,35 +37,37 @@ def too_many(count: int, rows: int, features: int) -> InputError:
     )
 
 
-def component_count(squares: np.ndarray, summary: Summary, options: Options) -> int:
-    """How many components to keep. It exceeds `len(squares)` if those do not reach the share."""
+def component_count(eigenvalues: np.ndarray, summary: Summary, options: Options) -> int:
+    """How many components to keep. More than are given, if those do not reach the share."""
     if options.share is not None:
-        goal = options.share * summary.energy(options).sum()
-        reaching = int(np.searchsorted(np.cumsum(squares), goal, "right")) + 1
+        goal = options.share * summary.sums_of_squares(options).sum()
+        reaching = int(np.searchsorted(np.cumsum(eigenvalues), goal, "right")) + 1
         return min(reaching, summary.rank) if goal else 1
     if options.n_components == "mle":
-        return _minka(squares, summary)
+        return _minka(eigenvalues, summary)
     # Repeating rows adds only null components, which are not worth more than a little memory.
-    cheap = summary.rank * len(summary.seen) <= 2**20
-    return options.count or (summary.rank if cheap else min(summary.rank, summary.used))
+    cheap = summary.rank * summary.width <= _CHEAP_VALUES
+    return options.count or (summary.rank if cheap else min(summary.rank, summary.n_used))
 
 
-def _minka(squares: np.ndarray, summary: Summary) -> int:
+def _minka(eigenvalues: np.ndarray, summary: Summary) -> int:
     """The rank with the most evidence, by Minka (2000), equation 30."""
     n, d = summary.weight, int(summary.seen.sum())
-    if summary.rank < d or summary.truncated:
+    if summary.rank < d or summary.is_truncated:
         raise InputError(
             f"`n_components='mle'` needs the whole spectrum and at least as many rows as features "
-            f"({summary.used:,} and {d:,} here). Give a count or a share instead."
+            f"({summary.n_used:,} and {d:,} here). Give a count or a share instead."
         )
-    if d == 1 or not squares.any():
+    if d == 1 or not eigenvalues.any():
         return 1
     # The evidence ranks alike at any scale. Values at rounding level count as equal noise.
-    values = np.maximum(np.pad(squares, (0, d - len(squares))) / squares[0], 1e-15)
+    values = np.maximum(
+        np.pad(eigenvalues, (0, d - len(eigenvalues))) / eigenvalues[0], _ROUNDING_LEVEL
+    )
     rest = np.cumsum(values[::-1])[::-1]
     evidence, prior, pairs = np.full(d, -np.inf), 0.0, 0.0
     with np.errstate(divide="ignore", invalid="ignore"):
-        for k in range(1, min(d, int((values > 1e-15).sum()) + 1)):
+        for k in range(1, min(d, int((values > _ROUNDING_LEVEL).sum()) + 1)):
             kept, last, noise = values[:k], values[k - 1], rest[k] / (d - k)
             half = (d - k + 1) / 2
             prior += math.lgamma(half) - half * math.log(math.pi) - math.log(2)

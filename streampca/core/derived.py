@@ -6,18 +6,21 @@ from collections.abc import Callable
 
 import numpy as np
 
-from streampca.core.forms import Scatter
 from streampca.core.model import Model, spread
 from streampca.core.options import Options
+from streampca.core.solvers.covariance import Scatter
 from streampca.core.summary import Summary
+
+# The covariance of more features is over 2 GB, too much to compute for a look at an attribute.
+_WIDEST = 2**14
 
 
 def mean(summary: Summary, options: Options) -> np.ndarray:
-    return summary.mean if options.center else np.zeros(len(summary.seen))
+    return summary.mean if options.center else np.zeros(summary.width)
 
 
 def variance(summary: Summary, options: Options) -> np.ndarray:
-    return summary.squares / (summary.weight or 1)
+    return summary.diagonal / (summary.weight or 1)
 
 
 def per_feature(
@@ -32,13 +35,16 @@ def per_feature(
 
 
 def sample_covariance(summary: Summary, options: Options, width: int) -> np.ndarray:
-    form = summary.as_scatter().form if len(summary.seen) <= 2**14 else summary.form
-    if not isinstance(form, Scatter):
+    matrix = None
+    if summary.form is not None and (summary.width <= _WIDEST or isinstance(summary.form, Scatter)):
+        matrix = summary.form.as_matrix()
+    if matrix is None:
         raise AttributeError(
             "This model kept only part of the covariance. Fit with solver='covariance' to have "
             "all of it, or use get_covariance() for the model's."
         )
-    return spread(spread(form.matrix / summary.freedom, width, options, 0).T, width, options, 0)
+    rows = spread(matrix / summary.degrees_of_freedom, width, options, 0)
+    return spread(rows.T, width, options, 0)
 
 
 def model_covariance(model: Model, noise: float, power: int) -> np.ndarray:

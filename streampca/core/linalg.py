@@ -14,12 +14,45 @@ EPS = float(np.finfo(np.float64).eps)
 EIGEN_ERROR = 16 * EPS
 #: Singular values from QR updates and an SVD are off by at most this share of the largest.
 SINGULAR_ERROR = 128 * EPS
+#: Eigenvalues below this share of the largest are left to an SVD.
+STEEP = 1e-5
+
+# Up to this size, one call for all eigenpairs is the fastest.
+_SMALL = 64
+# From this size on, a decomposition gains more from threads than it takes to wake them.
+_WORTH_THREADS = 1000
+# Up to this share of the vectors, finding each alone beats finding all.
+_FEW_VECTORS = 1 / 8
+# Columns that LAPACK works on at once, in reductions and in QR, and its fixed work space.
+_PANEL, _QR_PANEL, _WORK_SPACE = 64, 32, 4160
+# Unit rows are nearly orthogonal if no row of their Gram matrix adds up to more.
+_NEARLY_ORTHOGONAL = 1.5
+
+
+def eigh(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """As NumPy's. LAPACK's fast drivers can fail on many equal values; its slow ones do not."""
+    try:
+        return np.linalg.eigh(matrix)
+    except np.linalg.LinAlgError:
+        import scipy.linalg
+
+        return scipy.linalg.eigh(matrix, driver="ev")
+
+
+def svd(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The thin SVD, with the same fallback."""
+    try:
+        return np.linalg.svd(matrix, full_matrices=False)
+    except np.linalg.LinAlgError:
+        import scipy.linalg
+
+        return scipy.linalg.svd(matrix, full_matrices=False, lapack_driver="gesvd")
 
 
 def eigen(matrix: np.ndarray, count: Callable[[np.ndarray], int]) -> tuple[np.ndarray, np.ndarray]:
     """All eigenvalues, descending, and the first `count(eigenvalues)` vectors as rows."""
-    if len(matrix) <= 64:
-        values, vectors = np.linalg.eigh(matrix)
+    if len(matrix) <= _SMALL:
+        values, vectors = eigh(matrix)
         values = np.maximum(values[::-1], 0)
         return values, vectors.T[::-1][: count(values)]
     with _scipy_threads(len(matrix)):
@@ -30,7 +63,7 @@ def _scipy_threads(size: int) -> AbstractContextManager[None]:
     """NumPy and SciPy each have a pool of BLAS threads, and the idle one spins for a while."""
     import scipy.linalg  # noqa: F401  (its BLAS cannot be limited before it is loaded)
 
-    return one_blas_thread if size < 1000 or one_blas_thread.held else nullcontext()
+    return one_blas_thread if size < _WORTH_THREADS or one_blas_thread.held else nullcontext()
 
 
 def _by_tridiagonal(
@@ -42,18 +75,22 @@ def _by_tridiagonal(
     size = len(matrix)
     unit = matrix.diagonal().max() or 1.0  # Unlike eigh, these routines do not guard the range.
     packed, diagonal, beside, tau, _ = lapack.dsytrd(
-        (matrix / unit).T, lower=1, lwork=64 * size, overwrite_a=1
+        (matrix / unit).T, lower=1, lwork=_PANEL * size, overwrite_a=1
     )
     values = eigh_tridiagonal(diagonal, beside, eigvals_only=True, lapack_driver="sterf")
     values = unit * np.maximum(values[::-1], 0)
     wanted = min(count(values), size)
-    if wanted <= size // 8:
-        span = (size - max(wanted, 1), size - 1)
-        _, vectors = eigh_tridiagonal(diagonal, beside, select="i", select_range=span)
-    else:
-        _, vectors = eigh_tridiagonal(diagonal, beside, lapack_driver="stevd")
+    try:
+        if wanted <= _FEW_VECTORS * size:
+            span = (size - max(wanted, 1), size - 1)
+            _, vectors = eigh_tridiagonal(diagonal, beside, select="i", select_range=span)
+        else:
+            _, vectors = eigh_tridiagonal(diagonal, beside, lapack_driver="stevd")
+    except np.linalg.LinAlgError:
+        _, vectors = eigh_tridiagonal(diagonal, beside, lapack_driver="stev")
     vectors = np.array(vectors[:, ::-1][:, :wanted], order="F")
-    vectors[1:] = lapack.dormqr("L", "N", packed[1:, :-1], tau, vectors[1:], 64 * size + 4160)[0]
+    work = _PANEL * size + _WORK_SPACE
+    vectors[1:] = lapack.dormqr("L", "N", packed[1:, :-1], tau, vectors[1:], work)[0]
     return values, vectors.T
 
 
@@ -65,7 +102,7 @@ def matrix_root(matrix: np.ndarray, noise: float = 0) -> tuple[np.ndarray, np.nd
     """
     scale = np.sqrt(np.maximum(matrix.diagonal(), noise))
     inverse = np.divide(1, scale, out=np.zeros_like(scale), where=scale > 0)
-    values, vectors = np.linalg.eigh(matrix * inverse * inverse[:, None])
+    values, vectors = eigh(matrix * inverse * inverse[:, None])
     rows = np.sqrt(np.maximum(values, 0))[:, None] * vectors.T * scale
     return rows, EIGEN_ERROR * values[-1] * scale**2
 
@@ -76,13 +113,13 @@ def triangle(rows: np.ndarray) -> np.ndarray:
 
     width = rows.shape[1]
     with _scipy_threads(width):
-        return np.triu(lapack.dgeqrt(min(32, width), rows)[0][:width])
+        return np.triu(lapack.dgeqrt(min(_QR_PANEL, width), rows)[0][:width])
 
 
-def singular_error(squares: np.ndarray) -> np.ndarray:
+def singular_error(eigenvalues: np.ndarray) -> np.ndarray:
     """How far squared singular values from an SVD may be off."""
-    slack = SINGULAR_ERROR * np.sqrt(squares[0])
-    return slack * (2 * np.sqrt(squares) + slack)
+    slack = SINGULAR_ERROR * np.sqrt(eigenvalues[0])
+    return slack * (2 * np.sqrt(eigenvalues) + slack)
 
 
 def row_spectrum(
@@ -94,15 +131,15 @@ def row_spectrum(
     wanted fall too far below the first.
     """
     choose = count if callable(count) else lambda _: count
-    height, width = rows.shape
-    if height <= width:
-        squares, left = eigen(rows @ rows.T, choose)
-        if squares[len(left) - 1] >= 1e-5 * squares[0]:
-            return squares, left, np.full(height, 4 * EIGEN_ERROR * squares[0])
+    n_rows, width = rows.shape
+    if n_rows <= width:
+        eigenvalues, left = eigen(rows @ rows.T, choose)
+        if eigenvalues[len(left) - 1] >= STEEP * eigenvalues[0]:
+            return eigenvalues, left, np.full(n_rows, 4 * EIGEN_ERROR * eigenvalues[0])
         rows = triangle(rows.T).T
-    left, values, _ = np.linalg.svd(rows, full_matrices=False)
-    squares = values**2
-    return squares, left.T[: choose(squares)], singular_error(squares)
+    left, values, _ = svd(rows)
+    eigenvalues = values**2
+    return eigenvalues, left.T[: choose(eigenvalues)], singular_error(eigenvalues)
 
 
 def orthonormal(rows: np.ndarray) -> np.ndarray:
@@ -112,7 +149,7 @@ def orthonormal(rows: np.ndarray) -> np.ndarray:
         rows = rows / norms
         gram = rows @ rows.T
         # Cholesky QR is fast, and accurate for rows that are nearly orthogonal already.
-        if np.abs(gram).sum(axis=1).max() < 1.5:
+        if np.abs(gram).sum(axis=1).max() < _NEARLY_ORTHOGONAL:
             return np.linalg.inv(np.linalg.cholesky(gram)) @ rows
     return np.linalg.qr(rows.T)[0].T
 
@@ -124,14 +161,11 @@ def with_outer(
     more: np.ndarray | None = None,
     times: float = 1,
 ) -> np.ndarray:
-    """`matrix + outer(left, right) + times * more` in float64, in strips that stay in cache."""
-    result = np.empty(matrix.shape)
-    for first in range(0, len(result), step := max(2**15 // len(right), 1)):
-        span = slice(first, first + step)
-        strip = np.multiply(left[span, None], right, out=result[span])
-        strip += matrix[span]
-        if more is not None:
-            strip += more[span] if times == 1 else np.float64(times) * more[span]
+    """`matrix + outer(left, right) + times * more` in float64, with one new array."""
+    result = np.multiply(left[:, None], right, out=np.empty(matrix.shape))
+    result += matrix
+    if more is not None:
+        result += more if times == 1 else np.float64(times) * more
     return result
 
 

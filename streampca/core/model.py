@@ -8,9 +8,16 @@ from functools import cached_property
 
 import numpy as np
 
-from streampca.core.forms import Spectrum
+from streampca.core.form import Spectrum
 from streampca.core.options import Options
 from streampca.core.summary import Summary
+
+# A component is flipped only if it points against an earlier one by more than this cosine.
+_OPPOSED = -0.1
+# Loadings within this share of each other count as equally large.
+_TIE = 1e-6
+# A regression with more parameters than this share of its rows is taken to have that many.
+_MOST_PARAMETERS = 0.95
 
 
 @dataclass(frozen=True)
@@ -25,11 +32,10 @@ class Model:
     weight: float  # rows, or the sum of their weights
     total_variance: float
     residual_variances: tuple[float, float]  # the discarded variances' sum, and sum of squares
-    optimism: float  # how much larger a new row's error is than a training row's
+    error_inflation: float  # how much larger a new row's error is than a training row's
     floor: float  # singular values below this share of the first carry no signal
     center: bool
     whiten: bool
-    missing: str
 
     def __post_init__(self) -> None:
         # Scorers keep copies in other layouts, which an edit in place would leave behind.
@@ -83,15 +89,15 @@ class Model:
         """Flip the components that point against their counterparts in an earlier model."""
         overlap = self.components @ earlier.components.T
         nearest = overlap[np.arange(len(overlap)), np.abs(overlap).argmax(axis=1)]
-        signs = np.where(nearest < -0.1, -1.0, 1.0)
+        signs = np.where(nearest < _OPPOSED, -1.0, 1.0)
         return replace(self, components=signs[:, None] * self.components)
 
 
 def build(summary: Summary, spectrum: Spectrum, width: int, options: Options) -> Model:
     """The model over `width` features."""
-    k, freedom = len(spectrum.vectors), summary.freedom
-    variances, errors = spectrum.squares / freedom, spectrum.errors / freedom
-    total = float(summary.energy(options).sum() / freedom)
+    k, divisor = len(spectrum.vectors), summary.degrees_of_freedom
+    variances, errors = spectrum.eigenvalues / divisor, spectrum.errors / divisor
+    total = float(summary.sums_of_squares(options).sum() / divisor)
     rest, unknown = variances[k : summary.rank], summary.rank - len(variances)
     # Variances that were not computed are taken to be equal.
     remainder = max(total - variances.sum(), 0.0) if unknown > 0 else 0.0
@@ -107,16 +113,15 @@ def build(summary: Summary, spectrum: Spectrum, width: int, options: Options) ->
             float(rest.sum() + remainder),
             float(rest @ rest + remainder**2 / max(unknown, 1)),
         ),
-        optimism=_optimism(variances[:k], rest, remainder, unknown, summary.weight),
-        floor=options.tolerance(summary.coarse)[1],
+        error_inflation=_error_inflation(variances[:k], rest, remainder, unknown, summary.weight),
+        floor=options.tolerance(summary.fits_float32)[1],
         center=bool(options.center),
         whiten=bool(options.whiten),
-        missing=options.missing,
     )
 
 
-def _optimism(
-    kept: np.ndarray, rest: np.ndarray, remainder: float, unknown: int, rows: float
+def _error_inflation(
+    kept: np.ndarray, rest: np.ndarray, remainder: float, unknown: int, n_samples: float
 ) -> float:
     """As for a regression, whose parameters are here the mean and the components.
 
@@ -126,15 +131,13 @@ def _optimism(
     values, sums = np.append(rest, remainder / max(unknown, 1)), np.append(rest, remainder)
     if not sums.any():
         return 1.0
-    gaps = kept[:, None] * (1 + rows**-0.5) - values
-    parameters = min(1 + (kept[:, None] / gaps).sum(axis=0) @ sums / sums.sum(), 0.95 * rows)
+    gaps = kept[:, None] * (1 + n_samples**-0.5) - values
+    parameters = 1 + (kept[:, None] / gaps).sum(axis=0) @ sums / sums.sum()
+    parameters = min(parameters, _MOST_PARAMETERS * n_samples)
+    as_in_regression = (n_samples + parameters) / (n_samples - parameters)
     # A new row cannot lose more than all of its variance.
-    return float(
-        min(
-            (rows + parameters) / (rows - parameters),
-            (1 + 2 / rows) * (1 + kept.sum() / sums.sum()),
-        )
-    )
+    all_variance = (1 + 2 / n_samples) * (1 + kept.sum() / sums.sum())
+    return float(min(as_in_regression, all_variance))
 
 
 def spread(values: np.ndarray, width: int, options: Options, rest: float) -> np.ndarray:
@@ -149,6 +152,6 @@ def spread(values: np.ndarray, width: int, options: Options, rest: float) -> np.
 def _signed(vectors: np.ndarray) -> np.ndarray:
     """Make the largest loading positive; among those equal to within rounding, the first."""
     sizes = np.abs(vectors)
-    largest = (sizes >= (1 - 1e-6) * sizes.max(axis=1, keepdims=True)).argmax(axis=1)
+    largest = (sizes >= (1 - _TIE) * sizes.max(axis=1, keepdims=True)).argmax(axis=1)
     signs = np.sign(vectors[np.arange(len(vectors)), largest])
     return np.multiply(vectors, signs[:, None], out=sizes)

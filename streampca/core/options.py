@@ -5,13 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from streampca.core.blocks import is_by_column
 from streampca.errors import InputError
+
+#: Each is a file in core/solvers.
+SOLVERS = ("covariance", "svd", "krylov")
 
 
 def option(default: Any, text: str, choices: tuple[str, ...] = ()) -> Any:
@@ -23,23 +25,24 @@ def option(default: Any, text: str, choices: tuple[str, ...] = ()) -> Any:
 class Options:
     """What to fit. Invalid values are refused on construction."""
 
-    n_components: Any = option(None, "Components to keep: a count, a share of variance, or mle.")
+    n_components: int | float | str | None = option(
+        None, "Components to keep: a count, a share of variance, or mle."
+    )
     whiten: bool = option(False, "Scale the scores to unit variance.")
     center: bool = option(True, "Subtract each feature's mean.")
     standardize: bool = option(False, "Divide each feature by its standard deviation.")
-    solver: str = option("auto", "How to decompose.", ("auto", "covariance", "svd", "krylov"))
+    solver: str = option("auto", "How to decompose.", ("auto", *SOLVERS))
     tol: float | None = option(None, "Relative tolerance on the singular values.")
     missing: str = option("error", "What scattered NaN means.", ("error", "drop", "mean"))
     sample_axes: Any = option(0, "Axes or dimension names that index rows, such as 0,1.")
     columns: Any = option(None, "Use only these features: numbers or names, comma-separated.")
     feature_weights: Any = option(None, "A .npy file of multipliers for the centred features.")
     half_life: float | None = option(None, "Halve a row's weight after this many later rows.")
-    memory: Any = option(None, "Peak memory of the whole process, such as 2GB.")
-    random_state: Any = option(0, "Seed of the krylov solver's start.")
+    random_state: int | None = option(0, "Seed of the krylov solver's start.")
 
     def __post_init__(self) -> None:
         k = self.n_components
-        count = isinstance(k, Integral) and not isinstance(k, bool) and int(k) >= 1
+        count = isinstance(k, int | np.integer) and not isinstance(k, bool) and int(k) >= 1
         if not (k is None or count or between(k, 0, 1) or (isinstance(k, str) and k == "mle")):
             refuse(self, "n_components", "a count from 1, a share between 0 and 1, or 'mle'")
         if self.tol is not None and not between(self.tol, 0, 1):
@@ -47,54 +50,37 @@ class Options:
         if self.half_life is not None and not between(self.half_life, 0, math.inf):
             refuse(self, "half_life", "a positive number of rows")
         seed = self.random_state
-        if not (seed is None or (isinstance(seed, Integral) and int(seed) >= 0)):
+        if not (seed is None or (isinstance(seed, int | np.integer) and int(seed) >= 0)):
             refuse(self, "random_state", "a whole number from 0")
         check_choices(self)
 
     @property
     def count(self) -> int | None:
         """The number of components, if it is known before the spectrum is."""
-        return int(self.n_components) if isinstance(self.n_components, Integral) else None
+        return int(self.n_components) if isinstance(self.n_components, int | np.integer) else None
 
     @property
     def share(self) -> float | None:
         """The share of variance to keep, if that is what was asked for."""
-        return float(self.n_components) if between(self.n_components, 0, 1) else None
+        return float(self.n_components or 0) if between(self.n_components, 0, 1) else None
 
-    def tolerance(self, coarse: bool) -> tuple[float, float]:
+    @property
+    def wants_leading(self) -> bool:
+        """Whether the leading components will do, without the whole spectrum."""
+        return self.count is not None or self.share is not None
+
+    def tolerance(self, fits_float32: bool) -> tuple[float, float]:
         """`(tol, floor)` of the promise `|s - s_ref| <= tol * s_ref + floor * s_ref[0]`."""
-        tol, floor = (1e-5, 1e-7) if coarse else (1e-8, 1e-13)
+        tol, floor = (1e-5, 1e-7) if fits_float32 else (1e-8, 1e-13)
         return self.tol or tol, floor
-
-    def decay(self, rows: int, later: int = 0) -> np.ndarray:
-        """What `half_life` leaves of each of some rows' weight, with `later` rows after them."""
-        return 0.5 ** (np.arange(later + rows - 1, later - 1, -1) / (self.half_life or np.inf))
 
     def bind(self, shape: tuple[int, ...]) -> Options:
         """With `feature_weights` as one value for each feature of a grid."""
         return replace(self, feature_weights=_weights(self.feature_weights, shape))
 
-    def weights_at(self, features: np.ndarray | None, seen: np.ndarray) -> np.ndarray:
-        """The `feature_weights` of some features, or of all, with 0 at those not `seen`."""
-        if self.feature_weights is None:
-            return seen.astype(np.float64)
-        weights = self.feature_weights if features is None else self.feature_weights[features]
-        undefined = np.flatnonzero(np.isnan(weights) & seen)
-        if len(undefined):
-            feature = undefined[0] if features is None else features[undefined[0]]
-            raise InputError(
-                f"`feature_weights` is nan at position {feature:,}, where the data has values. "
-                "Give that feature a weight, or leave it out with `columns`."
-            )
-        return np.where(seen, weights, 0.0)
-
-    def select(self, values: Any) -> Any:
-        """The chosen columns of a block or of a per-feature vector. Needs bound options."""
-        if self.columns is None:
-            return values
-        if isinstance(values, np.ndarray) and (values.ndim == 1 or not is_by_column(values)):
-            return values.take(self.columns, axis=-1)
-        return values[:, self.columns]
+    def select(self, values: np.ndarray) -> np.ndarray:
+        """The chosen columns of an array with one entry for each feature. Needs bound options."""
+        return values if self.columns is None else values.take(self.columns, axis=-1)
 
     def differences(self, other: Options) -> list[str]:
         """The names of the options whose values differ."""
@@ -109,7 +95,7 @@ def _differ(a: Any, b: Any) -> bool:
 #: What rows without a stored chunk can mean.
 UNWRITTEN = ("error", "fill", "skip")
 #: Summaries can be merged or extended only if they agree on these.
-SHAPING = ("center", "standardize", "missing", "columns", "feature_weights", "half_life")
+SHAPING = ("center", "standardize", "columns", "feature_weights", "half_life")
 
 
 def refuse(options: Any, name: str, expected: str) -> None:

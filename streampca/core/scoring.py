@@ -1,17 +1,33 @@
-"""What a model says of a block's rows, whatever their dtype and their gaps."""
+"""What a model says of a block's rows, whatever their kind, their dtype and their gaps."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeVar
+
 import numpy as np
 
-from streampca.core import missing, threads
-from streampca.core.blocks import Block, dense, fits_float32, is_sparse, kept_rows, tile_rows
+from streampca.core import kernels, prepare, threads
+from streampca.core.blocks import Block, fits_float32, tile_rows
 from streampca.core.model import Model
 from streampca.core.options import Options
-from streampca.core.products import Products, Scored
+from streampca.core.projection import Projection, Scored
 
-# A squared error below this share of its row's squared norm is redone more carefully.
+Result = TypeVar("Result")
+
+# A squared error below this share of its row's squared norm may be lost in rounding.
 _RESOLVED = 1e-5
+# If more than this share of a block's errors may be, then all of it is scored again.
+_FEW = 0.01
+# float32 is good to 1e-7 of a row's norm, so the least component must have this share of variance.
+_LEAST_SHARE_FOR_FLOAT32 = 1e-5
+# The variances and scalings whose products float32 holds.
+_FLOAT32_VARIANCE, _FLOAT32_SCALING = 1e20, 1e15
+# A block of more values is cut into pieces of half as many, which idle cores can share...
+_LARGE_BLOCK_VALUES = 2**22
+# ...each with enough rows to repay reading the model.
+_FEWEST_PIECE_ROWS, _MOST_PIECE_ROWS = 192, 512
 
 
 def score_dtype(dtype: np.dtype) -> np.dtype:
@@ -21,15 +37,11 @@ def score_dtype(dtype: np.dtype) -> np.dtype:
 class Scorer:
     """`start` is always the number of the block's first row, which errors need."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, options: Options) -> None:
         self.model, self.mean = model, model.in_use(model.mean)
-        self.options = Options(missing=model.missing, columns=model.used)
-        self.exact = Products(model, np.float64)
-        # float32 products are good to about 1e-7 of a row's norm, which must be small beside the
-        # least component, and must not overflow.
-        least, total, sizes = model.variances[-1], model.total_variance, model.scaling
-        in_range = 1e-20 < total < 1e20 and ((sizes == 0) | (sizes > 1e-15) & (sizes < 1e15)).all()
-        self._coarse = Products(model, np.float32) if in_range and least > 1e-5 * total else None
+        self.options = replace(options, columns=model.used, feature_weights=None)
+        self.exact = Projection(model, np.float64)
+        self._single = Projection(model, np.float32) if _suits_float32(model) else self.exact
 
     def project(self, block: Block, start: int = 0) -> np.ndarray:
         """Scores, whitened if the model says so."""
@@ -43,15 +55,15 @@ class Scorer:
 
     def score(self, block: Block, start: int = 0) -> Scored:
         """Scores and errors together."""
-        block = self.options.select(block)
+        block = prepare.features(block, self.options)
         with np.errstate(all="ignore"):
-            scored = self._resolved(block)
+            scored = self._score_fast(block)
             if np.isfinite(scored.scores.sum() + scored.errors.sum()):
                 return scored
-            block, keep = self._without_gaps(block, start)
-            kept = self._careful(block)
-        scores, errors = _among(kept.scores, keep), _among(kept.errors, keep)
-        return Scored(scores, errors, kept.feature_errors, kept.feature_sums)
+            complete = self._without_gaps(block, start)
+            kept = self._score_exactly(complete.block)
+        scores, errors = _among(kept.scores, complete.keep), _among(kept.errors, complete.keep)
+        return replace(kept, scores=scores, errors=errors)
 
     def errors(self, block: Block, start: int = 0) -> np.ndarray:
         return self.score(block, start).errors
@@ -66,65 +78,92 @@ class Scorer:
     def log_likelihood(self, block: Block, start: int, noise: float) -> np.ndarray:
         """Each row's log density under probabilistic PCA, in the space that was fitted."""
         scored, variances = self.score(block, start), np.maximum(self.model.variances, noise)
+        n_discarded = len(self.mean) - len(variances)
         with np.errstate(divide="ignore", invalid="ignore"):
             cost = _squared_norms(scored.scores, 1 / variances)
             cost += np.log(variances).sum() + len(self.mean) * np.log(2 * np.pi)
-            if rest := len(self.mean) - len(variances):
-                cost += scored.errors / noise + rest * np.log(noise)
+            if n_discarded:
+                cost += scored.errors / noise + n_discarded * np.log(noise)
         # A model without variance in some direction gives every real row a density of 0.
         return np.where(np.isnan(cost) & ~np.isnan(scored.errors), -np.inf, -cost / 2)
 
     def reconstruct(self, scores: Block, start: int = 0) -> np.ndarray:
-        """Rows in the input's units, with NaN at features that are not in use."""
-        return self._for(scores).reconstruct(scores, score_dtype(scores.dtype))
+        """From scores as users have them to rows in the input's units, NaN where not in use."""
+        projection, values = self._projection_for(scores), kernels.to_dense(scores)
+        axes = projection.backward
+        result = np.empty((len(values), axes.shape[1]), score_dtype(scores.dtype))
+
+        def fill(piece: np.ndarray, first: int) -> None:
+            with_mean: np.ndarray = np.ones((len(piece), len(axes)), projection.precision)
+            with_mean[:, :-1] = piece
+            np.matmul(with_mean, axes, out=result[first : first + len(piece)])
+
+        in_pieces(fill, axes.shape, values, 0)
+        return result
 
     def fitted_space(self, block: Block) -> np.ndarray:
         """A few rows, centred and scaled in float64, with gaps at the mean."""
-        rows, exact = dense(self.options.select(block)), self.exact
+        rows, exact = kernels.to_dense(prepare.features(block, self.options)), self.exact
         centred = np.where(np.isnan(rows), self.mean, rows) - exact.subtracted
         return centred if exact.scaling is None else centred * exact.scaling
 
-    def _for(self, block: Block) -> Products:
-        coarse = self._coarse if fits_float32(block.dtype) and not is_sparse(block) else None
-        return coarse or self.exact
+    def _projection_for(self, block: Block) -> Projection:
+        return self._single if kernels.of(block).precision_for(block) is np.float32 else self.exact
 
     def _scores(self, block: Block, start: int) -> np.ndarray:
-        block = self.options.select(block)
+        block = prepare.features(block, self.options)
+        kind = kernels.of(block)
         with np.errstate(all="ignore"):
             # NaN and inf spread to the scores, so clean data is never scanned for them.
-            if np.isfinite((scores := self._for(block).project(block)).sum()):
+            scores = kind.project(block, self._projection_for(block))
+            if np.isfinite(scores.sum()):
                 return scores
-            block, keep = self._without_gaps(block, start)
-            return _among(self.exact.project(block), keep)
+            complete = self._without_gaps(block, start)
+            return _among(kind.project(complete.block, self.exact), complete.keep)
 
-    def _resolved(self, block: Block) -> Scored:
+    def _score_fast(self, block: Block) -> Scored:
         """The fast way for the block's kind, with any error that it may have blurred done again."""
-        scored = (products := self._for(block)).score(block)
-        if products.complete or (products is self.exact and not is_sparse(block)):
+        projection = self._projection_for(block)
+        scored = kernels.of(block).score(block, projection)
+        if scored.is_exact or projection.is_complete:
             return scored
-        lost = scored.errors < _RESOLVED * np.einsum("ij,ij->i", scored.scores, scored.scores)
-        if lost.sum() > len(lost) / 100:
-            return self._careful(block)
-        if lost.any():
-            scored.errors[lost] = self._careful(block[lost]).errors
+        blurred = scored.errors < _RESOLVED * np.einsum("ij,ij->i", scored.scores, scored.scores)
+        if blurred.sum() > _FEW * len(blurred):
+            return self._score_exactly(block)
+        if blurred.any():
+            scored.errors[blurred] = self._score_exactly(block[blurred]).errors
         return scored
 
-    def _careful(self, block: Block) -> Scored:
-        return self.exact.score(block, by_residual=True)
+    def _score_exactly(self, block: Block) -> Scored:
+        """From dense residuals in float64, a tile at a time."""
+        spans = threads.spans(block.shape[0], tile_rows(block.shape[1]))
+        tiles = (kernels.to_dense(block[span]) for span in spans)
+        return Scored.joined([kernels.of(tile).score(tile, self.exact) for tile in tiles])
 
-    def _without_gaps(self, block: Block, start: int) -> tuple[Block, np.ndarray]:
-        """The rows that `missing` keeps, with gaps at the mean, and their mask."""
-        height, width = block.shape
-        gaps = missing.find_gaps(block, np.arange(start, start + height), self.options)
-        per_row = missing.per_row(gaps)
-        partial = (per_row > 0) & (per_row < width)
-        if partial.any() and self.model.missing == "error":
-            row = int(partial.argmax())
-            raise missing.gap_error(start + row, int(dense(gaps[[row]]).argmax()), self.options)
-        keep = per_row < (width if self.model.missing == "mean" else 1)
-        if per_row[keep].any():
-            block = missing.filled(block, gaps, self.mean)
-        return kept_rows(block, keep), keep
+    def _without_gaps(self, block: Block, start: int) -> prepare.Complete:
+        numbers = np.arange(start, start + block.shape[0])
+        return prepare.without_gaps(block, numbers, self.options, self.mean)
+
+
+def in_pieces(
+    function: Callable[[Block, int], Result], model_shape: tuple[int, ...], block: Block, start: int
+) -> list[Result]:
+    """`function(rows, their start)` for each piece of a block, on the threads that are allowed."""
+    n_rows, (k, width) = block.shape[0], model_shape
+    if n_rows * width <= _LARGE_BLOCK_VALUES:
+        return [function(block, start)]
+    worthwhile = min(max(2 * k, _FEWEST_PIECE_ROWS), _MOST_PIECE_ROWS)
+    spans = threads.spans(n_rows, max(_LARGE_BLOCK_VALUES // 2 // width, worthwhile))
+    return threads.each(lambda span: function(block[span], start + span.start), spans)
+
+
+def _suits_float32(model: Model) -> bool:
+    total, scaling = model.total_variance, model.scaling[model.scaling > 0]
+    in_range = 1 / _FLOAT32_VARIANCE < total < _FLOAT32_VARIANCE
+    scaling_in_range = ((scaling > 1 / _FLOAT32_SCALING) & (scaling < _FLOAT32_SCALING)).all()
+    return bool(
+        in_range and scaling_in_range and model.variances[-1] > _LEAST_SHARE_FOR_FLOAT32 * total
+    )
 
 
 def _among(values: np.ndarray, keep: np.ndarray) -> np.ndarray:
@@ -136,5 +175,5 @@ def _among(values: np.ndarray, keep: np.ndarray) -> np.ndarray:
 
 def _squared_norms(scores: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """Each row's weighted sum of squares in float64, a tile at a time so as to stay in cache."""
-    tiles = threads.spans(len(scores), tile_rows(len(weights)) // 2)
-    return np.concatenate([np.square(scores[span], dtype=np.float64) @ weights for span in tiles])
+    spans = threads.spans(len(scores), tile_rows(len(weights)) // 2)
+    return np.concatenate([np.square(scores[span], dtype=np.float64) @ weights for span in spans])

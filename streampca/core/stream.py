@@ -6,124 +6,155 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from streampca.core.blocks import Block, is_sparse, joined
-from streampca.core.forms import Scatter
-from streampca.core.missing import all_finite
+from streampca.core import kernels, prepare
+from streampca.core.blocks import Block
+from streampca.core.filling import Observed
 from streampca.core.options import Options
+from streampca.core.shifting import ROUNDING
+from streampca.core.solvers import FLOAT64_BYTES, Method, covariance, svd
 from streampca.core.summarize import summarize
 from streampca.core.summary import Summary, merge
-from streampca.core.sums import ROUNDING, Recipe
 from streampca.core.threads import allowing
+
+# Batches wait until they are this many rows, in all and for each column, which repays a merge...
+_WORTHWHILE_ROWS, _WORTHWHILE_ROWS_PER_COLUMN = 512, 6
+# ...but hold no more than this many values.
+_MOST_HELD_VALUES = 2**22
+# Sums of squares of float64 values below this cannot overflow.
+_MODERATE = 1e150
+# Rounding must be this many times smaller than the tolerance allows.
+_MARGIN = 4
+
+Batch = tuple[Block, np.ndarray | None]
+
+
+def bytes_needed(width: int, rank: int | None) -> tuple[int, int]:
+    """By the batches that wait, and by each thread that folds them in."""
+    # As given, copied, stacked and shifted.
+    held = 4 * FLOAT64_BYTES * min(_MOST_HELD_VALUES, _WORTHWHILE_ROWS_PER_COLUMN * width**2)
+    if rank is None:  # The scatter before and after, a batch's, and a decomposition's work space.
+        return held, 8 * FLOAT64_BYTES * width**2
+    # A piece of four times the rank, stacked on the factor, scaled, and inside LAPACK.
+    return held, 20 * FLOAT64_BYTES * rank * width
 
 
 @dataclass
 class Stream:
-    """A summary, and small batches held back until they are worth a product."""
+    """A summary, and small batches that wait until they are worth a product."""
 
     options: Options
     folded: Summary
     rank: int | None = None  # Truncate to this many directions; None keeps the result exact.
     threads: int = 1  # For a large batch.
-    planned: bool = False  # Whether `rank` and `threads` have been settled.
-    held: list[tuple[Block, np.ndarray | None]] = field(default_factory=list)
+    held: list[Batch] = field(default_factory=list)
     held_rows: int = 0
-    _whole: Summary | None = None
 
     @property
-    def rows(self) -> int:
-        return self.folded.rows + self.held_rows
+    def n_rows(self) -> int:
+        return self.folded.n_rows + self.held_rows
 
     def add(self, block: Block, weights: np.ndarray | None) -> None:
         """Take in a batch. If it is refused, nothing has changed."""
-        height, width = block.shape
-        worthwhile = 2 * self.rank if self.rank else min(max(512, 6 * width), 2**22 // width)
-        if self.held_rows + height < worthwhile and self._cannot_fail(block):
-            if height:
-                self.held.append((_copy(block), None if weights is None else weights.copy()))
-                self.held_rows, self._whole = self.held_rows + height, None
+        n_rows, width = block.shape
+        if self.held_rows + n_rows < self._worthwhile_rows(width) and self._cannot_fail(block):
+            if n_rows:
+                copies = kernels.of(block).copy(block), None if weights is None else weights.copy()
+                self.held.append(copies)
+                self.held_rows += n_rows
             return
         self.folded = self._with([*self.held, (block, weights)])
-        self.held, self.held_rows, self._whole = [], 0, None
-
-    def _cannot_fail(self, block: Block) -> bool:
-        """Whether a batch may wait: its gaps, if any, are exactly the features masked so far."""
-        values = self.options.select(block)
-        seen = self.folded.seen
-        if np.count_nonzero(seen) in (0, len(seen)):
-            return _moderate(values.data if is_sparse(values) else values)
-        if is_sparse(values):
-            return False
-        return bool(np.isnan(values[:, ~seen]).all()) and _moderate(values[:, seen])
+        self.held, self.held_rows = [], 0
 
     def summary(self) -> Summary:
         """All rows so far. Asking does not change how later rows are folded."""
-        if self._whole is None:
-            self._whole = self._with(self.held)
-        return self._whole
+        return self._with(self.held)
 
     def copy(self) -> Stream:
         return replace(self, held=list(self.held))
 
-    def _with(self, batches: list[tuple[Block, np.ndarray | None]]) -> Summary:
+    def _worthwhile_rows(self, width: int) -> int:
+        if self.rank:
+            return 2 * self.rank
+        wanted = max(_WORTHWHILE_ROWS, _WORTHWHILE_ROWS_PER_COLUMN * width)
+        return min(wanted, _MOST_HELD_VALUES // width)
+
+    def _cannot_fail(self, block: Block) -> bool:
+        """Whether a batch may wait: its NaN, if any, are exactly the features masked so far."""
+        values, seen = prepare.features(block, self.options), self.folded.seen
+        if np.count_nonzero(seen) not in (0, len(seen)):
+            values = kernels.to_dense(values)
+            return bool(np.isnan(values[:, ~seen]).all()) and _is_moderate(values[:, seen])
+        return _is_moderate(kernels.of(values).stored_values(values))
+
+    def _with(self, batches: list[Batch]) -> Summary:
         summary = self.folded
         if len(batches) > 1 and batches[-1][0].shape[0] > self.held_rows:
-            summary, batches = self._absorb(summary, *_stacked(batches[:-1])), batches[-1:]
-        return self._absorb(summary, *_stacked(batches)) if batches else summary
+            # A large batch is not worth copying just to stack it on a few rows.
+            summary, batches = self._plus(summary, *_stacked(batches[:-1])), batches[-1:]
+        return self._plus(summary, *_stacked(batches)) if batches else summary
 
-    def _absorb(self, summary: Summary, block: Block, weights: np.ndarray | None) -> Summary:
-        options, solver = self.options, self.options.solver
+    def _plus(self, summary: Summary, block: Block, weights: np.ndarray | None) -> Summary:
+        """A scatter matrix while that is well conditioned, and otherwise a factor."""
+        options = self.options
+        means = _means(summary, block, weights, options) if prepare.fills_gaps(options) else None
 
-        def plus(earlier: Summary, recipe: Recipe) -> Summary:
+        def added(earlier: Summary, method: Method) -> Summary:
             with allowing(self.threads):
-                more = summarize(block, summary.rows, weights, options, recipe)
+                more = summarize(block, summary.n_rows, weights, options, method, means)
             return merge(earlier, more, options).compact(options)
 
-        if solver == "covariance":
-            return plus(summary.as_scatter(), Recipe())
-        exact = self.rank is None and summary.kept_rank is None
-        if solver == "auto" and exact and summary.used + block.shape[0] > len(summary.seen):
-            trial = plus(summary.as_scatter(), Recipe())
-            if _well_conditioned(trial, options):
+        is_exact = self.rank is None and summary.max_rank is None
+        is_tall = summary.n_used + block.shape[0] > summary.width
+        if is_exact and (options.solver == "covariance" or (options.solver == "auto" and is_tall)):
+            trial = added(covariance.as_scatter(summary), covariance.Gram())
+            if options.solver == "covariance" or _is_well_conditioned(trial, options):
                 return trial
-        return plus(summary.as_factor(), Recipe("svd", rank=self.rank))
+        return added(summary.as_factor(), svd.Stack(self.rank))
 
 
-def _moderate(values: np.ndarray) -> bool:
+def _means(
+    summary: Summary, block: Block, sample_weights: np.ndarray | None, options: Options
+) -> np.ndarray | None:
+    """Of all values observed so far, this batch's included. None if it has no gaps to fill."""
+    block, n_rows = prepare.features(block, options), block.shape[0]
+    if prepare.all_finite(block):
+        return None
+    batch = Observed.of(block, prepare.row_weights(n_rows, sample_weights, options))
+    return summary.means_with(batch, n_rows, options)
+
+
+def _is_moderate(values: np.ndarray) -> bool:
     """Whether all values are finite, with squares that add up without overflow."""
-    if values.dtype.itemsize < 8:
-        return all_finite(values)
-    return not values.size or float(np.abs(values).max()) < 1e150
+    if values.dtype.itemsize < FLOAT64_BYTES:
+        return prepare.all_finite(values)
+    return not values.size or float(np.abs(values).max()) < _MODERATE
 
 
-def _copy(block: Block) -> Block:
-    return block.copy() if is_sparse(block) else block.copy("K")
-
-
-def _stacked(batches: list[tuple[Block, np.ndarray | None]]) -> tuple[Block, np.ndarray | None]:
+def _stacked(batches: list[Batch]) -> Batch:
     if len(batches) == 1:
         return batches[0]
-    block = joined([rows for rows, _ in batches], 0)
+    block = kernels.join([rows for rows, _ in batches], 0)
     if all(weights is None for _, weights in batches):
         return block, None
     return block, np.concatenate([np.ones(x.shape[0]) if w is None else w for x, w in batches])
 
 
-def _well_conditioned(summary: Summary, options: Options) -> bool:
+def _is_well_conditioned(summary: Summary, options: Options) -> bool:
     """Whether rounding is small beside the scatter in every direction.
 
     Later rows only add to the scatter, so what passes now keeps the tolerance for good.
     """
-    if not isinstance(summary.form, Scatter):
+    if not isinstance(summary.form, covariance.Scatter):
         return summary.form is None
-    tol, _ = options.tolerance(summary.coarse)
-    matrix = summary.form.matrix.copy()
-    constant = (summary.squares == 0) & (summary.rounding == 0)
+    tol, _ = options.tolerance(summary.fits_float32)
     rounding = summary.rounding
     if summary.precision == "float32":  # A factor could not undo what an earlier `fit` rounded.
-        rounding = ROUNDING["float64"] * summary.squares
-    matrix.flat[:: len(matrix) + 1] += constant - 4 * rounding / tol
+        rounding = ROUNDING["float64"] * summary.diagonal
+    constant = (summary.diagonal == 0) & (summary.rounding == 0)
+    matrix = summary.form.matrix.copy()
+    matrix[np.diag_indices_from(matrix)] += constant - _MARGIN * rounding / tol
     try:
-        np.linalg.cholesky(matrix)
+        np.linalg.cholesky(matrix)  # It succeeds only if all eigenvalues are still positive.
     except np.linalg.LinAlgError:
         return False
     return True

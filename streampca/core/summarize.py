@@ -1,4 +1,4 @@
-"""From a block of rows to its summary, in pieces, with gaps and weightless rows set aside."""
+"""From a block of rows to its summary."""
 
 from __future__ import annotations
 
@@ -7,81 +7,122 @@ from functools import partial
 
 import numpy as np
 
-from streampca.core import missing, threads
-from streampca.core.blocks import (
-    Block,
-    fits_float32,
-    kept_rows,
-)
+from streampca.core import kernels, prepare, threads
+from streampca.core.blocks import Block, fits_float32
+from streampca.core.filling import Fills
 from streampca.core.options import Options
+from streampca.core.shifting import Sums, rough_mean
+from streampca.core.solvers import Method
 from streampca.core.summary import Summary, merge
-from streampca.core.sums import ROUNDING, Recipe, Sums, stays_sparse, sums_of
+
+# float32 loses squares below this. That matters if all are under the second, or are scaled up.
+_VANISHING_SQUARE, _SMALL_SQUARE = 1e-20, 1e-5
 
 
 def summarize(
-    block: Block, start: int, weights: np.ndarray | None, options: Options, recipe: Recipe
+    block: Block,
+    first_row: int,
+    sample_weights: np.ndarray | None,
+    options: Options,
+    method: Method,
+    means: np.ndarray | None = None,
 ) -> Summary:
-    """Summarise a block whose first row is row `start` of the data."""
-    block = options.select(block)
-    height, width = block.shape
-    step = recipe.piece_rows(width)
-    if stays_sparse(block) and recipe.solver != "svd":
-        step = max(height, 1)
+    """`first_row` is the block's place in the data, and `means` are what fills its gaps.
 
-    def piece(span: slice) -> Summary:
-        rows = block if height <= step else block[span]
-        counts = None if weights is None else weights[span]
-        return _piece(rows, start + span.start, counts, options, recipe)
+    A large block is taken in pieces, each with a shift of its own, which idle cores can share.
+    """
+    block = prepare.features(block, options)
+    spans = threads.spans(block.shape[0], max(method.piece_rows(block), 1))
 
-    both = partial(merge, options=options, independent=True)
-    return threads.fold(piece, threads.spans(height, step), both)
+    def of_piece(span: slice) -> Summary:
+        piece = block if len(spans) == 1 else block[span]
+        weights = None if sample_weights is None else sample_weights[span]
+        return _summarize_piece(piece, first_row + span.start, weights, options, method, means)
+
+    return threads.fold(of_piece, spans, partial(merge, options=options, same_pass=True))
 
 
-def _piece(
-    block: Block, start: int, weights: np.ndarray | None, options: Options, recipe: Recipe
+def _summarize_piece(
+    block: Block,
+    first_row: int,
+    sample_weights: np.ndarray | None,
+    options: Options,
+    method: Method,
+    means: np.ndarray | None,
 ) -> Summary:
-    """Set aside rows without weight or values, then take the sums of the rest."""
-    height, width = block.shape
-    rows, seen, coarse = np.arange(start, start + height), np.ones(width, bool), block.dtype
-    counts, imputed = weights, False
-    if options.half_life:
-        weights = options.decay(height) * (1 if counts is None else counts)
-    if counts is not None and not counts.all():
-        block, rows = kept_rows(block, counts > 0), rows[counts > 0]
-    if not len(rows):
-        return Summary.empty(width, height)
-
-    def attempt(recipe: Recipe) -> Sums | None:
-        kept = None if weights is None else weights[rows - start]
-        with np.errstate(all="ignore"):
-            return sums_of(block, kept, start, options, recipe)
+    n_rows, width = block.shape
+    empty = replace(Summary.empty(width, n_rows), fits_float32=fits_float32(block.dtype))
+    all_weights = prepare.row_weights(n_rows, sample_weights, options)
+    used = np.arange(n_rows)
+    if sample_weights is not None and not sample_weights.all():
+        used = np.flatnonzero(sample_weights)
+        block = kernels.of(block).take_rows(block, sample_weights > 0)
+    if not len(used):
+        return Summary.empty(width, n_rows)
+    weights = None if all_weights is None else all_weights[used]
 
     # The sums reveal NaN and inf, so clean data is never scanned for them.
-    if (sums := attempt(recipe)) is None and not missing.all_finite(block):
-        block, keep, seen = missing.clean(block, rows, options, recipe.means)
-        rows, imputed = rows[keep], recipe.means is not None
-        if not len(rows):
-            return replace(Summary.empty(width, height), seen=seen)
-        sums = attempt(recipe)
-    if sums is None:  # The squares are out of float32's range.
-        sums = attempt(recipe := replace(recipe, precision="float64"))
-    if sums is None:
-        raise missing.BadValue(
-            "has values from row {row} on whose squares overflow float64. Rescale them.", start
-        )
-    return Summary(
-        rows=height,
-        first=int(rows[0]),
-        used=len(rows),
-        count=float(len(rows) if counts is None else counts[rows - start].sum()),
-        weight=sums.weight,
-        origin=sums.shift,
-        offset=sums.offset,
-        squares=np.maximum(sums.squares - sums.weight * sums.offset**2, 0),
-        seen=seen,
-        rounding=sums.squares * (0 if recipe.solver == "svd" else ROUNDING[recipe.precision]),
-        precision=recipe.precision,
-        coarse=fits_float32(coarse),
-        imputed=imputed,
-        form=sums.form if sums.weight else None,
+    sums, seen, fills = (
+        _sums(block, weights, first_row, options, method),
+        np.ones(width, bool),
+        None,
     )
+    if sums is None and not prepare.all_finite(block):
+        complete = prepare.without_gaps(block, first_row + used, options, means)
+        block, used, seen = complete.block, used[complete.keep], complete.seen
+        if not len(used):
+            return replace(Summary.empty(width, n_rows), seen=seen)
+        weights = None if all_weights is None else all_weights[used]
+        if complete.filled is not None and means is not None:
+            in_gaps = complete.filled.sum(axis=0) if weights is None else weights @ complete.filled
+            fills = Fills.of(np.where(seen, in_gaps, 0.0), means)
+        sums = _sums(block, weights, first_row, options, method)
+    if sums is None and method.precision == "float32":  # The squares are out of its range.
+        method = replace(method, precision="float64")  # type: ignore[type-var]
+        sums = _sums(block, weights, first_row, options, method)
+    if sums is None:
+        problem = "has values from row {row} on whose squares overflow float64. Rescale them."
+        raise prepare.BadValue(problem, first_row)
+
+    weight = float(len(used) if weights is None else weights.sum())
+    return replace(
+        empty,
+        weight=weight,
+        origin=sums.shift.astype(np.float64),
+        offset=sums.offset,
+        diagonal=np.maximum(sums.squares - weight * sums.offset**2, 0),
+        form=sums.form if weight else None,
+        n_used=len(used),
+        n_samples=float(len(used) if sample_weights is None else sample_weights[used].sum()),
+        first_row=first_row + int(used[0]),
+        seen=seen,
+        rounding=method.rounding * sums.squares,
+        precision=method.precision,
+        fills=fills,
+    )
+
+
+def _sums(
+    block: Block, weights: np.ndarray | None, first_row: int, options: Options, method: Method
+) -> Sums | None:
+    """None if a value is not finite, or if the squares are beyond the method's precision."""
+    with np.errstate(all="ignore"):
+        shift, spread = rough_mean(block, weights)
+        if not np.isfinite(spread).all():
+            return None
+        sums = method.sums(block, weights, shift, spread, first_row)
+    if not (np.isfinite(sums.offset).all() and np.isfinite(sums.squares).all()):
+        return None
+    if method.precision == "float32" and _underflows(block, sums, options):
+        return None
+    return sums
+
+
+def _underflows(block: Block, sums: Sums, options: Options) -> bool:
+    """Whether a column that matters has values whose squares vanished in float32."""
+    vanishing = np.flatnonzero(sums.squares < _VANISHING_SQUARE)
+    rescaled = options.standardize or options.feature_weights is not None
+    if not len(vanishing) or not (rescaled or sums.squares.max() < _SMALL_SQUARE):
+        return False
+    columns = kernels.to_dense(kernels.of(block).take_columns(block, vanishing))
+    return bool((columns != sums.shift[vanishing]).any())

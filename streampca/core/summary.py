@@ -1,4 +1,4 @@
-"""The mergeable summary of some rows: weight, mean and centred scatter."""
+"""The summary of some rows, which is all that PCA needs of them, and how two summaries merge."""
 
 from __future__ import annotations
 
@@ -6,181 +6,203 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from streampca.core.forms import Factor, Form, Product, Scatter, Spectrum
-from streampca.core.missing import gap_error
+from streampca.core import prepare
+from streampca.core.filling import Fills, Observed
+from streampca.core.form import Form
 from streampca.core.options import Options
-from streampca.errors import InputError
 
 
 @dataclass(frozen=True)
 class Summary:
-    """All that PCA needs of some rows. Vectors have one entry for each selected column."""
+    """Weight, mean and scatter. Vectors have one entry for each selected column."""
 
-    rows: int  # Rows passed over, used or not: the clock of `half_life`.
-    first: int  # The number of a row that was used, to place errors.
-    used: int  # Rows with values and a positive weight.
-    count: float  # The sum of their sample weights.
-    weight: float  # The same after forgetting.
+    weight: float  # The sum of the rows' weights, after forgetting.
     # The mean is origin + offset. Apart, they keep differences of means exact at an offset of 1e8.
     origin: np.ndarray
     offset: np.ndarray
-    squares: np.ndarray  # The scatter's diagonal.
+    diagonal: np.ndarray  # The scatter's.
+    form: Form | None  # The scatter. None without any weight.
+
+    # Which rows and features these are.
+    n_rows: int  # Rows passed over, used or not: the clock of `half_life`.
+    n_used: int  # Rows with values and a positive weight.
+    n_samples: float  # The sum of their sample weights, before forgetting.
+    first_row: int  # The number of one that was used, to place errors.
     seen: np.ndarray  # False for a feature that was always missing.
+
+    # How far it can be trusted.
     # Entry (i, j) of the scatter may be off by about sqrt(rounding[i] * rounding[j]).
     rounding: np.ndarray
-    precision: str  # The least precise dtype used for products.
-    coarse: bool  # Whether all input fitted float32, which sets the tolerance.
-    imputed: bool  # Whether gaps were filled with means, which later rows would change.
-    form: Form | None  # None without any weight.
+    precision: str = "float64"  # The least precise dtype used for products.
+    fits_float32: bool = True  # Whether all input did, which sets the tolerance.
+    fills: Fills | None = None  # None unless gaps were filled.
 
     @classmethod
-    def empty(cls, width: int, rows: int = 0) -> Summary:
-        zeros, unseen = np.zeros(width), np.zeros(width, bool)
-        return cls(
-            rows, 0, 0, 0.0, 0.0, zeros, zeros, zeros, unseen, zeros, "float64", True, False, None
-        )
+    def empty(cls, width: int, n_rows: int = 0) -> Summary:
+        zeros = np.zeros(width)
+        return cls(0.0, zeros, zeros, zeros, None, n_rows, 0, 0.0, 0, np.zeros(width, bool), zeros)
+
+    @property
+    def width(self) -> int:
+        return len(self.seen)
 
     @property
     def mean(self) -> np.ndarray:
         return self.origin + self.offset
 
     @property
-    def freedom(self) -> float:
-        """The divisor of variances: n - 1, or 1 for a single row."""
-        return self.weight - 1 if self.weight > 1 else 1.0
+    def degrees_of_freedom(self) -> float:
+        return prepare.degrees_of_freedom(self.weight)
 
     @property
     def rank(self) -> int:
         """The most components there can be. A whole-number weight counts as repeated rows."""
-        return min(max(self.used, int(self.count)), int(self.seen.sum()))
+        return min(max(self.n_used, int(self.n_samples)), int(self.seen.sum()))
 
     @property
-    def kept_rank(self) -> int | None:
-        """The directions that the form is truncated to as it grows; None if it keeps all."""
-        return self.form.rank if isinstance(self.form, Factor) else None
+    def max_rank(self) -> int | None:
+        return None if self.form is None else self.form.max_rank
 
     @property
-    def truncated(self) -> bool:
-        return isinstance(self.form, Factor) and bool(self.form.dropped.any())
-
-    @property
-    def extensible(self) -> bool:
-        """Whether rows can be added exactly."""
-        return not (isinstance(self.form, Spectrum) or self.imputed)
+    def is_truncated(self) -> bool:
+        return self.form is not None and self.form.is_truncated
 
     def scale(self, options: Options) -> np.ndarray:
-        """What `standardize` divides by; 1 for a constant column."""
-        if not options.standardize:
-            return np.ones(len(self.squares))
-        return np.where(self.squares > 0, np.sqrt(self.squares / self.freedom), 1.0)
+        return prepare.scale(self.diagonal, self.weight, options)
 
     def scaling(self, options: Options) -> np.ndarray:
         """The multipliers that take centred features into the space that is fitted."""
-        return options.weights_at(options.columns, self.seen) / self.scale(options)
+        return prepare.scaling(self.diagonal, self.weight, self.seen, options, options.columns)
 
-    def energy(self, options: Options) -> np.ndarray:
-        """Each feature's sum of squares in the space that is fitted."""
-        squares = self.squares if options.center else self.squares + self.weight * self.mean**2
-        return squares * self.scaling(options) ** 2
+    def sums_of_squares(self, options: Options) -> np.ndarray:
+        """Each feature's, in the space that is fitted."""
+        unscaled = self.diagonal if options.center else self.diagonal + self.weight * self.mean**2
+        return unscaled * self.scaling(options) ** 2
+
+    def means_with(self, later: Observed, n_later: int, options: Options) -> np.ndarray:
+        """The means of all values observed in these rows, and in `n_later` rows that follow."""
+        weight, mean = self.weight * self.seen, self.mean
+        if self.fills is not None:
+            weight = np.maximum(weight - self.fills.weight, 0)
+            mean = self.fills.observed_mean(self.weight, mean)
+        weight = weight * _decay(n_later, options)
+        mean = np.where(self.seen, mean, np.nan)
+        earlier = Observed(weight, weight * np.nan_to_num(mean), mean, mean)
+        return np.where(later.weight > 0, earlier.merge(later).means(), mean)
 
     def reordered(self, order: np.ndarray) -> Summary:
         """With column `order[i]` as column i."""
-        assert self.form is None or isinstance(self.form, Scatter | Factor)
         return replace(
             self,
             origin=self.origin[order],
             offset=self.offset[order],
-            squares=self.squares[order],
+            diagonal=self.diagonal[order],
+            form=None if self.form is None else self.form.reordered(order),
             seen=self.seen[order],
             rounding=self.rounding[order],
-            form=self.form and self.form.reordered(order),
+            fills=None if self.fills is None else self.fills.reordered(order),
         )
 
     def as_factor(self) -> Summary:
-        if not isinstance(self.form, Scatter):
+        if self.form is None:
             return self
         form, rounding = self.form.as_factor()
-        return replace(self, form=form, rounding=self.rounding + rounding)
-
-    def as_scatter(self) -> Summary:
-        if not isinstance(self.form, Factor) or self.truncated:
-            return self
-        form, rounding = self.form.as_scatter()
-        return replace(self, form=form, rounding=self.rounding + rounding)
+        return (
+            self
+            if form is self.form
+            else replace(self, form=form, rounding=self.rounding + rounding)
+        )
 
     def compact(self, options: Options) -> Summary:
-        if not isinstance(self.form, Factor):
+        if self.form is None:
             return self
-        return replace(self, form=self.form.compact(self.scaling(options), self.squares > 0))
+        form = self.form.compact(lambda: self.scaling(options), self.diagonal > 0)
+        return self if form is self.form else replace(self, form=form)
 
 
-def check_extensible(summary: Summary) -> None:
-    """Refuse a summary to which rows cannot be added exactly."""
-    if summary.extensible:
-        return
-    if isinstance(summary.form, Spectrum):
-        raise InputError(
-            "This model kept only its leading components, as a fit of wide data does, so rows "
-            "cannot be added to it. Fit all the data again, or fit the parts with `solver='svd'` "
-            "or, given the `memory` for it, `solver='covariance'`."
-        )
-    raise InputError(
-        "This model's gaps were filled with means that more rows would change. "
-        "Fit all the data again, or fit the parts with `missing='drop'`."
-    )
+def merge(a: Summary, b: Summary, options: Options, *, same_pass: bool = False) -> Summary:
+    """The summary of `a`'s rows followed by `b`'s, by the law of Chan, Golub and LeVeque:
 
+        weight  = w_a + w_b
+        mean    = mean_a + (w_b / weight) * delta,  where delta = mean_b - mean_a
+        scatter = S_a + S_b + (w_a * w_b / weight) * outer(delta, delta)
 
-def merge(a: Summary, b: Summary, options: Options, *, independent: bool = False) -> Summary:
-    """The summary of `a`'s rows followed by `b`'s.
-
-    Rounding errors add up in full, unless the caller knows them to be `independent`.
+    With `half_life`, w_a and S_a first decay by the number of `b`'s rows. Summaries of the
+    `same_pass` round independently, and have their gaps filled with the same means.
     """
     seen = a.seen | b.seen
-    a, b = _complete(a, seen, options), _complete(b, seen, options)
-    decay = 0.5 ** (b.rows / options.half_life) if options.half_life else 1.0
-    both = {"rows": a.rows + b.rows, "used": a.used + b.used, "count": a.count + b.count}
+    a, b = _with_features_of(b, a, options), _with_features_of(a, b, options)
+    decay = _decay(b.n_rows, options)
     if b.form is None and a.form is not None and decay < 1:
         # Rows without weight still age the others: merge with a weightless copy of the form.
-        b = replace(b, origin=a.origin, form=_zero(a.form))
+        b = replace(b, origin=a.origin, form=a.form.zero())
     if a.form is None or b.form is None or a.weight * decay == 0:
-        return replace(a if b.form is None else b, seen=seen, **both)  # type: ignore[arg-type]
+        return replace(
+            a if b.form is None else b,
+            n_rows=a.n_rows + b.n_rows,
+            n_used=a.n_used + b.n_used,
+            n_samples=a.n_samples + b.n_samples,
+            seen=seen,
+        )
     if type(a.form) is not type(b.form):
         a, b = a.as_factor(), b.as_factor()
+    assert a.form is not None and b.form is not None
 
-    earlier = decay * a.weight
-    weight = earlier + b.weight
+    weight_a = decay * a.weight
+    weight = weight_a + b.weight
     delta = (b.origin - a.origin) + (b.offset - a.offset)
-    row = np.sqrt(earlier * (b.weight / weight)) * delta
-    heavier, share = (a, b.weight / weight) if earlier >= b.weight else (b, -earlier / weight)
+    row = np.sqrt(weight_a * (b.weight / weight)) * delta
+    # Moving from the heavier side's mean keeps the offset small.
+    if weight_a >= b.weight:
+        origin, offset = a.origin, a.offset + b.weight / weight * delta
+    else:
+        origin, offset = b.origin, b.offset - weight_a / weight * delta
+    add_rounding = np.hypot if same_pass else np.add
     return Summary(
-        **both,  # type: ignore[arg-type]
-        first=a.first,
         weight=weight,
-        origin=heavier.origin,
-        offset=heavier.offset + share * delta,
-        squares=decay * a.squares + b.squares + row**2,
+        origin=origin,
+        offset=offset,
+        diagonal=decay * a.diagonal + b.diagonal + row**2,
+        form=a.form.plus(decay, b.form, row),
+        n_rows=a.n_rows + b.n_rows,
+        n_used=a.n_used + b.n_used,
+        n_samples=a.n_samples + b.n_samples,
+        first_row=a.first_row,
         seen=seen,
-        rounding=(np.hypot if independent else np.add)(decay * a.rounding, b.rounding),
+        rounding=add_rounding(decay * a.rounding, b.rounding),
         precision=min(a.precision, b.precision),
-        coarse=a.coarse and b.coarse,
-        imputed=a.imputed or b.imputed,
-        form=a.form.plus(decay, b.form, row),  # type: ignore[union-attr, arg-type]
+        fits_float32=a.fits_float32 and b.fits_float32,
+        fills=_merged_fills(a, b, decay, outdated=not same_pass),
     ).compact(options)
 
 
-def _complete(summary: Summary, seen: np.ndarray, options: Options) -> Summary:
-    """A feature that only other rows have is a gap in every one of these rows."""
-    if summary.form is None or (summary.seen == seen).all():
+def _decay(n_later: int, options: Options) -> float:
+    """What `half_life` leaves of a weight after this many later rows."""
+    return 0.5 ** (n_later / options.half_life) if options.half_life else 1.0
+
+
+def _merged_fills(a: Summary, b: Summary, decay: float, outdated: bool) -> Fills | None:
+    if a.fills is None and b.fills is None:
+        return None
+    none = Fills.of(np.zeros(a.width), np.zeros(a.width))
+    return (a.fills or none).merge(decay, b.fills or none, outdated)
+
+
+def _with_features_of(other: Summary, summary: Summary, options: Options) -> Summary:
+    """A feature that only the other rows have is a gap in every one of these rows."""
+    lacking = other.seen & ~summary.seen
+    if summary.form is None or not lacking.any():
         return summary
-    if options.missing != "drop":
-        raise gap_error(summary.first, int((summary.seen != seen).argmax()), options)
-    return Summary.empty(len(seen), summary.rows)
-
-
-def _zero(form: Form) -> Form:
-    if isinstance(form, Scatter):
-        return Scatter(np.zeros_like(form.matrix))
-    if isinstance(form, Product):
-        return Product(form.probe, np.zeros_like(form.values))
-    assert isinstance(form, Factor)
-    return Factor(form.rows[:0], form.rank, np.zeros_like(form.dropped))
+    seen = summary.seen | lacking
+    place = (summary.first_row, int(lacking.argmax()))
+    if not prepare.rows_to_keep(np.array([lacking.sum()]), seen.sum(), options, lambda _: place)[0]:
+        return replace(Summary.empty(summary.width, summary.n_rows), seen=summary.seen)
+    # The scatter is 0 in those columns already, as it is for any constant.
+    filled = Fills.of(lacking * summary.weight, other.mean)
+    return replace(
+        summary,
+        origin=np.where(lacking, other.origin, summary.origin),
+        offset=np.where(lacking, other.offset, summary.offset),
+        seen=seen,
+        fills=filled if summary.fills is None else summary.fills.merge(1, filled, False),
+    )

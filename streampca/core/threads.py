@@ -72,7 +72,8 @@ def fold(work: Callable[[Any], Any], items: Sequence[Any], merge: Callable[[Any,
     if len(items) == 1:
         return work(items[0])
     with one_blas_thread:
-        if (threads := min(_allowed.get(), len(items))) == 1:
+        threads = min(_allowed.get(), len(items))
+        if threads == 1:
             return reduce(merge, map(work, items))
         with ThreadPoolExecutor(threads) as pool:
             return reduce(merge, _ahead(pool, threads, work, items))

@@ -7,18 +7,25 @@ import os
 import re
 import sys
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from numbers import Real
 from typing import Any
 
+from streampca.core.threads import one_blas_thread
 from streampca.errors import InputError, require
+from streampca.sources.rows import Rows
 
 log = logging.getLogger("streampca")
 
+#: A budget as users give it: bytes, text such as "2GB", or None for the default.
+Memory = str | int | None
+
 #: The interpreter with NumPy, SciPy, Dask, Zarr and Matplotlib loaded.
 BASE_BYTES = 220_000_000
+# Of the machine's memory. The rest is left to the page cache and to other programs.
 _DEFAULT_SHARE = 0.5
 # distributed pauses a worker at 80% of its limit, and starts to spill at 60%.
 _WORKER_SHARE = 0.6
@@ -36,7 +43,7 @@ class Machine:
     get: Any = None  # The scheduler, if it is not our own pool of threads.
 
     @classmethod
-    def current(cls, memory: Any, workers: int | None = None, wait: bool = True) -> Machine:
+    def current(cls, memory: Memory, workers: int | None = None, wait: bool = True) -> Machine:
         """The active scheduler's. If that is a cluster without workers, `wait` for the first."""
         if workers is not None and not (isinstance(workers, int) and workers >= 1):
             raise InputError(f"`workers={workers!r}` is not valid: give a count from 1.")
@@ -64,7 +71,7 @@ class Machine:
         return cls(budget, max(threads, 1), int(min(each, default=budget - BASE_BYTES)), get)
 
     @classmethod
-    def local(cls, memory: Any) -> Machine:
+    def local(cls, memory: Memory) -> Machine:
         """This process alone, for work that goes to no cluster, even if one is active."""
         import dask
 
@@ -76,13 +83,26 @@ class Machine:
     def shares_memory(self) -> bool:
         return self.get is None
 
+    def for_rows(self, rows: Rows) -> Machine:
+        """Where to work on some rows. Those in memory would take longer to send than to do here."""
+        return self.here if rows.resident else self
+
+    def compute(self, graph: dict[Any, Any], keys: list[Any], workers: int) -> Any:
+        if self.get is not None:
+            return self.get(graph, keys)
+        import dask.threaded
+
+        # With a pool of our own, no task is still writing once a failure is reported.
+        with one_blas_thread, ThreadPoolExecutor(workers) as pool:
+            return dask.threaded.get(graph, keys, pool=pool)
+
     @property
     def here(self) -> Machine:
-        """This process alone, for data that would take longer to send away than to work on."""
+        """This process alone."""
         return self if self.shares_memory else Machine(self.budget, _cores())
 
 
-def _budget(memory: Any) -> int:
+def _budget(memory: Memory) -> int:
     return int(_DEFAULT_SHARE * total_memory()) if memory is None else parse_bytes(memory)
 
 
@@ -104,7 +124,7 @@ def _workers(client: Any, wait: bool) -> list[dict[str, Any]]:
             client.submit(int, pure=False).result(timeout=_REMINDER_SECONDS)
 
 
-def _allowance(limit: int | None, memory: Any, budget: int) -> float:
+def _allowance(limit: int | None, memory: Memory, budget: int) -> float:
     """What one worker process may use: a share of its own limit, and no more than `memory`."""
     if not limit:
         return budget

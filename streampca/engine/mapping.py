@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from streampca.core import threads
-from streampca.core.blocks import Block, joined
-from streampca.core.products import in_pieces
+from streampca.core import kernels, threads
+from streampca.core.blocks import Block
+from streampca.core.scoring import in_pieces
 from streampca.engine.machine import Machine
 from streampca.engine.partition import divide_for_output
-from streampca.engine.reduction import Runner
+from streampca.engine.reduction import Reduction, Runner
 from streampca.sources.formats.arrays import as_block
 from streampca.sources.rows import Rows
 
@@ -63,16 +63,19 @@ def map_rows(
 def _piecewise(
     function: RowFunction, model_shape: tuple[int, ...], block: Block, start: int
 ) -> np.ndarray:
-    return joined(in_pieces(function, model_shape, block, start), 0)
+    return kernels.join(in_pieces(function, model_shape, block, start), 0)
 
 
 def mean_of_rows(
     rows: Rows, function: RowFunction, machine: Machine, model_shape: tuple[int, ...]
 ) -> float:
     """The mean of `function`'s values that are not NaN, within the budget."""
+    machine = machine.for_rows(rows)
     partition, _ = divide_for_output(rows, machine, model_shape, 8)
     with rows.placing_errors():
-        total, count = Runner(rows, machine).fold(partition, partial(_sum, function), np.add)
+        total, count = Runner(rows, machine).reduce(
+            Reduction(None, partial(_sum, function), np.add), partition
+        )
     return float(total / count) if count else np.nan
 
 

@@ -11,32 +11,47 @@ from typing import Any
 
 import numpy as np
 
-from streampca.core.products import TILE_VALUES
+from streampca.core.blocks import ROWS
+from streampca.core.kernels.dense import SCORING_TILE_VALUES
+from streampca.core.solvers import FLOAT64_BYTES, Needs
 from streampca.engine.machine import BASE_BYTES, Machine, format_bytes
 from streampca.errors import InputError
 from streampca.sources.base import distinct
 from streampca.sources.rows import Rows
 
+#: A block of this size repays a task's overhead many times over, and is still cheap to hold.
 BLOCK_BYTES = 2**24
+#: More tasks would burden a scheduler, and gain nothing on a thousand cores.
 MAX_TASKS = 4096
+# Blocks may be this many times larger to hold a chunk or repay a merge, and half as many times
+# smaller so that small data still makes this many of them.
+_BLOCK_RANGE = 16
+_FEWEST_LINES = 64
+# A chunk may be read in this many slices, of at least the second number of lines. Thinner ones
+# would decode it too many times to ever finish.
+_MOST_SLICES, _THINNEST_SLICE = 64, 16
+# For each line of a block: its weight, its number, its errors and their statistics.
+_BYTES_PER_LINE = 150
+# A result for the output is held as computed, as joined, and as encoded.
+_COPIES_OF_OUTPUT = 3
+# Each stored value of a sparse block has an index, and each row a start.
+_INDEX_BYTES = 8
+# Another thread in a task pays from this many bytes of a block on.
+_BYTES_PER_THREAD = 2**20
+# A budget that decodes each chunk only once is advised if it is within this many times the least.
+_ADVISED_WITHIN = 3
+# The mergeable statistics of a report, apart from two sums for each feature.
+_STATISTICS_BYTES = 2**20
+# Rows of a block that repay reading the model, for each component and at most.
+_ROWS_PER_COMPONENT, _WORTHWHILE_ROWS = 2, 512
+# Rows that the only chunk of an output has room for, so that appending does not rechunk it.
+_ROOM_TO_APPEND = 1024
 
 
 class TooBig(InputError):
     """Work that cannot fit the budget."""
 
     advised = 0
-
-
-@dataclass(frozen=True)
-class Needs:
-    """The bytes that some work needs besides the blocks themselves."""
-
-    state: int = 0  # One task's result.
-    scratch: int = 0  # What a task uses to get it.
-    output: int = 0  # What a task writes for each line of a block.
-    shared: int = 0  # What the caller holds during the pass...
-    after: int = 0  # ...and afterwards.
-    worthwhile: int = 0  # Not bytes: a block of fewer lines would spend its time merging.
 
 
 @dataclass(frozen=True)
@@ -48,7 +63,7 @@ class Partition:
     tasks: int
     workers: int  # Tasks that run at once.
     threads: int  # For each task: above 1 if there are too few tasks to keep the cores busy.
-    decodes: int  # How often each chunk is decoded: above 1 if its band of lines does not fit.
+    decodes: int  # How often each chunk is decoded: above 1 if all its lines do not fit.
     in_graph: bool  # Whether the blocks are those of a Dask array's own graph, and not read.
     peak: int  # Projected bytes in this process.
     budget: int
@@ -90,69 +105,96 @@ class Partition:
 def line_bytes(rows: Rows, side: int) -> float:
     if rows.density is None:
         return rows.shape[1 - side] * rows.dtype.itemsize
-    return 8 + rows.shape[1 - side] * rows.density * (rows.dtype.itemsize + 8)
+    return _INDEX_BYTES + rows.shape[1 - side] * rows.density * (rows.dtype.itemsize + _INDEX_BYTES)
+
+
+@dataclass(frozen=True)
+class _TaskMemory:
+    """A task peaks either while it decodes, or while it works. Each is a sum of buffers."""
+
+    rows: Rows
+    side: int
+    needs: Needs
+
+    def _phases(self) -> list[tuple[float, float]]:
+        """For each phase, its fixed bytes and those for each line of a block."""
+        rows, needs, line = self.rows, self.needs, line_bytes(self.rows, self.side)
+        # The block, a copy with features selected or gaps filled, and one to flatten or join it.
+        copies = 2 if rows.is_plain else 3
+        masks_of_gaps = 2 * line / rows.dtype.itemsize
+        working = copies * line + masks_of_gaps + _COPIES_OF_OUTPUT * needs.output + _BYTES_PER_LINE
+        own = needs.result + needs.scratch
+        return [(own + rows.chunk_bytes, line), (own + rows.chunk_bytes // 2, working)]
+
+    def bytes_for(self, lines: int) -> int:
+        return int(max(fixed + lines * each for fixed, each in self._phases()))
+
+    def lines_in(self, size: int) -> int:
+        return int(min((size - fixed) / each for fixed, each in self._phases()))
 
 
 def divide(rows: Rows, machine: Machine, side: int, needs: Needs) -> Partition:
-    edges, line, state = rows.edges(side), line_bytes(rows, side), needs.state
-    total, grain = int(edges[-1]), int((edges[1:] - edges[:-1]).max())
-
-    # A task peaks either while it decodes, or while it selects, flattens and fills gaps, which
-    # copy the block. Each is a fixed amount plus an amount for each line.
-    copies = 2 if rows.is_plain else 3
-    decoding = (state + needs.scratch + rows.chunk_bytes, line)
-    working = (
-        state + needs.scratch + rows.chunk_bytes // 2,
-        line * (copies + 2 / rows.dtype.itemsize) + 3 * needs.output + 150,
+    edges, task = rows.edges(side), _TaskMemory(rows, side, needs)
+    n_lines, chunk_lines = int(edges[-1]), int((edges[1:] - edges[:-1]).max())
+    held = BASE_BYTES + needs.shared + 2 * needs.result  # Two results wait for their merge.
+    is_here = machine.shares_memory
+    free = (
+        machine.budget - held
+        if machine.task_budget is None
+        else machine.task_budget - 2 * needs.result
     )
 
-    def task_bytes(lines: int) -> int:
-        return int(max(fixed + lines * each for fixed, each in (decoding, working)))
+    # How many lines a block may have. On a cluster, a Dask array's chunks cannot be computed again
+    # from within a task, so there they are not sliced.
+    fewest = max(min(chunk_lines, _THINNEST_SLICE), chunk_lines // _MOST_SLICES)
+    if rows.is_lazy and not is_here:
+        fewest = chunk_lines
+    most = max(task.lines_in(free), fewest)
+    in_graph = rows.is_lazy and chunk_lines <= most
+    most = min(most, max(_BLOCK_RANGE * BLOCK_BYTES // max(needs.output, 1), 1))
 
-    held = BASE_BYTES + needs.shared + 2 * state
-    free = machine.budget - held if machine.task_budget is None else machine.task_budget - 2 * state
-    # Thinner slices than this would decode each chunk too many times to ever finish.
-    # On a cluster, a Dask array's chunks cannot be computed again from within a task.
-    least = (
-        grain if rows.is_lazy and not machine.shares_memory else max(min(grain, 16), grain // 64)
-    )
-    most = max(int(min((free - fixed) / each for fixed, each in (decoding, working))), least)
-    in_graph = rows.is_lazy and grain <= most
-    most = min(most, max(16 * BLOCK_BYTES // max(needs.output, 1), 1))  # Usable output chunks.
+    # How many it should have. Products widen the values to float32 at least.
+    line = line_bytes(rows, side)
+    widened = max(line, needs.output, 4 * line / rows.dtype.itemsize)
+    block_bytes = min(max(n_lines * widened, 2 * BLOCK_BYTES) / _BLOCK_RANGE, BLOCK_BYTES)
+    worthwhile = min(needs.worthwhile_rows, _BLOCK_RANGE * BLOCK_BYTES / line)
+    target = min(max(block_bytes / widened, worthwhile, _FEWEST_LINES), most / 4)
+    cuts = _cuts(edges, max(int(target), 1), most)
+    longest, n_blocks = int((cuts[1:] - cuts[:-1]).max()), len(cuts) - 1
+    each = task.bytes_for(longest)
 
-    # Small data is cut smaller, so that it still keeps several threads busy.
-    size = max(line, needs.output, 4 * line / rows.dtype.itemsize)  # Products widen the values.
-    target = min(max(total * size / 16, BLOCK_BYTES / 8), BLOCK_BYTES) / size
-    target = max(target, min(needs.worthwhile, 16 * BLOCK_BYTES / line), 64)
-    cuts = _cuts(edges, max(int(min(target, most / 4)), 1), most)
-    longest, blocks = int((cuts[1:] - cuts[:-1]).max()), len(cuts) - 1
-    each = task_bytes(longest)
+    # Merging in a tree holds one more result for each level, so large results get fewer tasks.
+    levels = int(min(max((free - each) / 2 / max(needs.result, 1), 1), math.log2(MAX_TASKS)))
+    tasks = n_blocks if in_graph else min(n_blocks, 2**levels)
+    tree = needs.result * max(min(levels, math.ceil(math.log2(tasks))) - 1, 0)
 
-    # Merging in a tree holds one more state for each level, so large states get fewer tasks.
-    levels = int(min(max((free - each) / 2 / max(state, 1), 1), math.log2(MAX_TASKS)))
-    tasks = blocks if in_graph else min(blocks, 2**levels)
-    tree = state * max(min(levels, math.ceil(math.log2(tasks))) - 1, 0)
-    workers, threads, here = min(machine.threads, tasks), 1, 0
-    if machine.shares_memory:
+    # How many run at once, and how many threads each gets of those that would be idle.
+    workers, threads, running = min(machine.threads, tasks), 1, 0
+    if is_here:
         workers = max(min(workers, (free - tree) // each), 1)
-        helper = 2 * state + needs.scratch + rows.chunk_bytes + 4 * BLOCK_BYTES
-        spare = max((free - tree) // workers - each, 0) // helper
-        threads = min(machine.threads // workers, 1 + spare, 1 + int(longest * size) // 2**20)
-        here = workers * (each + (threads - 1) * helper)
-    needed, once = (held + max(needs.after, task_bytes(n) if here else 0) for n in (least, grain))
+        per_thread = 2 * needs.result + needs.scratch + rows.chunk_bytes + 4 * BLOCK_BYTES
+        affordable = max((free - tree) // workers - each, 0) // per_thread
+        useful = int(longest * widened) // _BYTES_PER_THREAD
+        threads = min(machine.threads // workers, 1 + affordable, 1 + useful)
+        running = workers * (each + (threads - 1) * per_thread)
+
+    def budget_for(lines: int) -> int:
+        return held + max(needs.after, task.bytes_for(lines) if is_here else 0)
+
+    needed, decoding_once = budget_for(fewest), budget_for(chunk_lines)
     return Partition(
         side=side,
         cuts=cuts,
         tasks=tasks,
         workers=workers,
         threads=threads,
-        decodes=math.ceil(grain / most),
+        decodes=math.ceil(chunk_lines / most),
         in_graph=in_graph,
-        peak=held + max(tree + here, needs.after),
+        peak=held + max(tree + running, needs.after),
         budget=machine.budget,
         needed=needed,
-        advised=once if once <= 3 * needed else needed,
-        lacking=0 if here else task_bytes(least) - free,
+        advised=decoding_once if decoding_once <= _ADVISED_WITHIN * needed else needed,
+        lacking=0 if is_here else task.bytes_for(fewest) - free,
     )
 
 
@@ -165,7 +207,8 @@ def _cuts(edges: np.ndarray, target: int, most: int) -> np.ndarray:
     count = min(2 * math.ceil(total / target / 2), len(edges))
     marks = np.linspace(0, total, count, endpoint=False).astype(np.int64)
     cuts = distinct(np.append(edges[np.searchsorted(edges, marks)], total))
-    if (long := np.flatnonzero(np.diff(cuts) > most)).size:
+    long = np.flatnonzero(np.diff(cuts) > most)
+    if long.size:  # Cut those at every edge, and what is still too long into equal slices.
         cuts = np.union1d(cuts, edges[np.isin(np.searchsorted(cuts, edges, "right") - 1, long)])
         counts = -(-np.diff(cuts) // most)
         inner = [
@@ -190,24 +233,26 @@ def divide_for_output(
     if not rows.shape[0]:
         raise InputError(f"{rows.name} has no rows (n_samples=0), so there is nothing to score.")
     width, shape, (k, features) = rows.shape[1], rows.sample_shape, model_shape
-    model_bytes = 8 * (k + 2) * features
+    model_bytes = FLOAT64_BYTES * (k + 2) * features  # The components, the mean and the scaling.
     # Threads that score dense rows share the model. Other tasks make copies of it.
     copies = 0 if machine.shares_memory and rows.density is None and width == features else 3
+    tile = FLOAT64_BYTES * min(SCORING_TILE_VALUES, width * rows.shape[0])
     needs = Needs(
-        state=2**20 + 16 * width,
-        scratch=16 * min(TILE_VALUES, width * rows.shape[0]) + copies * model_bytes,
+        result=_STATISTICS_BYTES + 2 * FLOAT64_BYTES * width,
+        scratch=2 * tile + copies * model_bytes,  # A tile, and its reconstruction.
         output=output_bytes,
-        shared=4 * model_bytes,
-        worthwhile=min(2 * k, 512),
+        shared=4 * model_bytes,  # As fitted, over the features in use, scaled, and in float32.
+        worthwhile_rows=min(_ROWS_PER_COMPONENT * k, _WORTHWHILE_ROWS),
     )
-    if not (partition := divide(rows, machine, 0, needs)).fits:
+    partition = divide(rows, machine, ROWS, needs)
+    if not partition.fits:
         raise partition.refusal(rows)
     sizes, counts = np.unique(np.diff(partition.cuts), return_counts=True)
-    modest = int(BLOCK_BYTES / max(line_bytes(rows, 0), output_bytes))
+    modest = int(BLOCK_BYTES / max(line_bytes(rows, ROWS), output_bytes))
     if step is None or step > max(sizes[-1], modest):
         step = int(sizes[(sizes * counts).argmax()])  # The size that most rows are read in.
         if len(partition.cuts) == 2 and len(shape) == 1:
-            step = max(step, min(1024, modest))  # Room to append.
+            step = max(step, min(_ROOM_TO_APPEND, modest))
 
     # A chunk is a box: whole trailing axes, part of one axis, and one position of those before.
     axis = next(i for i in range(len(shape)) if math.prod(shape[i + 1 :]) <= step)

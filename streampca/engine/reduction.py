@@ -1,4 +1,4 @@
-"""One pass over the data as a Dask graph: tasks fold blocks, and results merge in a fixed tree.
+"""Reducing all blocks to one result, as a Dask graph whose results merge in a fixed tree.
 
 The tree depends on the number of tasks alone, so results are the same to the bit however many
 workers run it. It is run in rounds of a few seconds. Between rounds, what is done is a handful of
@@ -11,15 +11,14 @@ import logging
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from itertools import pairwise
-from typing import Any, Protocol
+from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 
-from streampca.core.blocks import Block
+from streampca.core.blocks import ROWS, Block
 from streampca.core.threads import allowing, one_blas_thread
 from streampca.engine.machine import Machine
 from streampca.engine.partition import Partition
@@ -28,41 +27,73 @@ from streampca.sources.rows import Rows
 
 log = logging.getLogger("streampca")
 
+#: Long enough that workers seldom wait at the end of a round, and short enough to lose in a kill.
 ROUND_SECONDS = 1.5
 # The most of a job's time that saving checkpoints may take.
 _CHECKPOINT_SHARE = 0.02
+# Tasks for each worker in a round, at least, so that the last of them leaves the others idle only
+# for a small share of it.
+_TASKS_PER_WORKER = 8
+# Each trip to a remote scheduler idles a worker, so there up to this many tasks go as one, as long
+# as each worker still gets the second number.
+_MOST_FUSED, _FUSED_PER_WORKER = 8, 3
 
-Work = Callable[[Block, int], Any]
-Merge = Callable[[Any, Any], Any]
+Result = TypeVar("Result")
+#: The first and the last task of a subtree, as in a slice.
 Span = tuple[int, int]
 #: Blocks that stay in memory between passes, by their side, start and stop.
 Kept = dict[tuple[int, int, int], tuple[Block, Receipt]]
 
 
+@dataclass(frozen=True)
+class Reduction(Generic[Result]):
+    """`combine` of `chunk(block, start)` over all blocks, in order."""
+
+    name: str | None  # In progress reports; None for work too short to report.
+    chunk: Callable[[Block, int], Result]
+    combine: Callable[[Result, Result], Result]
+    # Names its checkpoints, and must differ whenever its result may. None: it saves none.
+    key: Any = None
+
+
 class Checkpoints(Protocol):
-    def load(self, key: str) -> Any: ...
-    def save(self, key: str, state: Any) -> None: ...
+    def load(self, key: Any) -> Any: ...
+    def save(self, key: Any, state: Any) -> None: ...
 
 
-@dataclass
-class _Job:
-    """What every task of a pass shares. Each result travels with the receipt of its reads."""
+@dataclass(frozen=True)
+class _Work:
+    """What the tasks of a pass do. Each result travels with the receipt of its reads."""
 
+    reduction: Reduction[Any]
     rows: Rows | None  # None if Dask gives the blocks.
     side: int
     threads: int
-    work: Work
-    merge: Merge
+    tolerant: bool
     kept: Kept
     keep: bool
-    tolerant: bool
 
-    def fold(self, cuts: list[int], given: Block = None) -> tuple[Any, Receipt]:
+    def subtree(self, tasks: list[list[int]], given: Block = None) -> tuple[Any, Receipt]:
+        """Some tasks, each given by its cuts, merged just as separate ones would have been."""
+        with one_blas_thread:
+            if len(tasks) == 1:
+                return self.task(tasks[0], given)
+            middle = _middle(0, len(tasks))
+            return self._combine(self.subtree(tasks[:middle]), self.subtree(tasks[middle:]))
+
+    def task(self, cuts: list[int], given: Block = None) -> tuple[Any, Receipt]:
         with allowing(self.threads):
-            results = (self._block(a, b, given) for a, b in pairwise(cuts))
-            return reduce(partial(_merge_both, self.merge), results)
+            results = (self._chunk(start, stop, given) for start, stop in pairwise(cuts))
+            return reduce(self._combine, results)
 
-    def _block(self, start: int, stop: int, block: Block) -> tuple[Any, Receipt]:
+    def merge(self, left: Any, right: Any) -> tuple[Any, Receipt]:
+        with one_blas_thread:
+            return self._combine(left, right)
+
+    def _combine(self, left: Any, right: Any) -> tuple[Any, Receipt]:
+        return self.reduction.combine(left[0], right[0]), left[1].merge(right[1])
+
+    def _chunk(self, start: int, stop: int, block: Block) -> tuple[Any, Receipt]:
         key, receipt = (self.side, start, stop), Receipt(self.tolerant)
         if block is None and key in self.kept:
             block, receipt = self.kept.pop(key)
@@ -71,29 +102,7 @@ class _Job:
             block = self.rows.read(self.side, start, stop, receipt)
         if self.keep:
             self.kept[key] = block, receipt
-        return self.work(block, start), receipt
-
-
-def _task(leaves: list[list[int]], job: _Job, given: Block = None) -> Any:
-    """A subtree, merged just as separate tasks would have merged it."""
-    with one_blas_thread:
-        if len(leaves) == 1:
-            return job.fold(leaves[0], given)
-        middle = _middle(0, len(leaves))
-        return _merge_both(job.merge, _task(leaves[:middle], job), _task(leaves[middle:], job))
-
-
-def _merge(merge: Merge, left: Any, right: Any) -> Any:
-    with one_blas_thread:
-        return _merge_both(merge, left, right)
-
-
-def _merge_both(merge: Merge, left: Any, right: Any) -> tuple[Any, Receipt]:
-    return merge(left[0], right[0]), left[1].merge(right[1])
-
-
-def _constant(value: Any) -> Any:
-    return value
+        return self.reduction.chunk(block, start), receipt
 
 
 @dataclass
@@ -105,118 +114,98 @@ class Runner:
     checkpoints: Checkpoints | None = None
     kept: Kept = field(default_factory=dict)
 
-    def fold(
-        self,
-        partition: Partition,
-        work: Work,
-        merge: Merge,
-        *,
-        label: str | None = None,
-        key: str | None = None,
-        keep: bool = False,
-    ) -> Any:
-        """`merge` of `work(block, start)` over all blocks, in order.
-
-        `label` names the pass in progress reports. `key` names its result in checkpoints, and must
-        differ whenever the result may. `keep` leaves the blocks in memory for the next pass.
-        """
-        result, receipt = self._fold(partition, work, merge, label, key, keep)
-        if (
-            partition.cuts[-1] == self.rows.shape[partition.side]
-        ):  # Not a sample of the first blocks.
-            self.rows.receipt.absorb(receipt, self.rows.name)
-        return result
-
-    def _fold(
-        self,
-        partition: Partition,
-        work: Work,
-        merge: Merge,
-        label: str | None,
-        key: str | None,
-        keep: bool,
-    ) -> Any:
-        rows, shared = self.rows, self.machine.shares_memory
-        job = _Job(
+    def reduce(
+        self, reduction: Reduction[Result], partition: Partition, keep: bool = False
+    ) -> Result:
+        """One pass. `keep` leaves the blocks in memory for the next."""
+        rows, is_here = self.rows, self.machine.shares_memory
+        work = _Work(
+            reduction,
             rows=None if partition.in_graph else rows,
             side=partition.side,
             threads=partition.threads,
-            work=work,
-            merge=merge,
-            kept=self.kept,
-            keep=keep and shared,
             tolerant=rows.is_trackable,  # Their record will be checked before the commit.
+            kept=self.kept,
+            keep=keep and is_here,
         )
-        if partition.tasks == 1 and not partition.in_graph and (shared or rows.resident):
-            return job.fold(partition.cuts.tolist())  # A graph would take longer than the work.
+        if partition.tasks == 1 and is_here and not partition.in_graph:
+            result, receipt = work.task(partition.cuts.tolist())  # A graph would take longer.
+        else:
+            result, receipt = self._in_rounds(work, partition)
+        if partition.cuts[-1] == rows.shape[partition.side]:  # Not a sample of the first blocks.
+            rows.receipt.absorb(receipt, rows.name)
+        return result
 
-        checkpoints, name, saved = self.checkpoints if key else None, "", None
-        if checkpoints:
-            name = f"{key} {partition.side} {partition.tasks} {np.diff(partition.cuts).tolist()}"
-            saved = checkpoints.load(name)
-        done: dict[Span, Any] = {(a, b): value for a, b, value in saved or ()}
-        total, reached = partition.tasks, max((b for _, b in done), default=0)
+    def _in_rounds(self, work: _Work, partition: Partition) -> tuple[Any, Receipt]:
+        name, n_tasks = work.reduction.name, partition.tasks
+        checkpoints = None if work.reduction.key is None else self.checkpoints
+        key = (work.reduction.key, partition.side, n_tasks, partition.cuts)
+        saved = checkpoints.load(key) if checkpoints else None
+        done: dict[Span, Any] = {(first, last): value for first, last, value in saved or ()}
+        reached = max((last for _, last in done), default=0)
         if reached:
-            log.info("%s: resuming from %d%%", label, 100 * reached // total)
-        # Rounds would compute again whatever a lazy array's blocks have in common.
-        in_rounds = not partition.in_graph and (checkpoints or log.isEnabledFor(logging.INFO))
-        least = 8 * partition.workers
-        size, unsaved, save_cost = least if in_rounds else total, 0.0, 0.0
-        while reached < total:
-            _progress(label, reached, total)
-            began, goal = time.monotonic(), reached + size
-            goal = total if total - goal < least else goal
-            done = self._round(partition, job, done, goal)
-            took = time.monotonic() - began
-            size = max(least, int((goal - reached) * ROUND_SECONDS / max(took, 1e-3)))
-            reached, unsaved = goal, unsaved + took
-            if checkpoints and unsaved > max(ROUND_SECONDS / 3, save_cost / _CHECKPOINT_SHARE):
+            log.info("%s: resuming from %d%%", name, 100 * reached // n_tasks)
+        # Rounds would compute again whatever the blocks of a Dask array have in common.
+        fewest = n_tasks if partition.in_graph else _TASKS_PER_WORKER * partition.workers
+        size, unsaved_seconds, saving_seconds = fewest, 0.0, 0.0
+        while reached < n_tasks:
+            _report_progress(name, reached, n_tasks)
+            goal = reached + size if n_tasks - reached - size >= fewest else n_tasks
+            began = time.monotonic()
+            done = self._round(work, partition, done, goal)
+            seconds = max(time.monotonic() - began, 1e-3)
+            size = max(fewest, int((goal - reached) * ROUND_SECONDS / seconds))
+            reached, unsaved_seconds = goal, unsaved_seconds + seconds
+            is_due = unsaved_seconds > max(ROUND_SECONDS / 3, saving_seconds / _CHECKPOINT_SHARE)
+            if checkpoints and is_due:
                 began = time.monotonic()
-                checkpoints.save(name, [(*span, value) for span, value in done.items()])
-                unsaved, save_cost = 0.0, time.monotonic() - began
-        _progress(label, total, total)
-        return done[0, total]
+                checkpoints.save(key, [(*span, value) for span, value in done.items()])
+                unsaved_seconds, saving_seconds = 0.0, time.monotonic() - began
+        _report_progress(name, n_tasks, n_tasks)
+        return done[0, n_tasks]
 
     def _round(
-        self, partition: Partition, job: _Job, done: dict[Span, Any], goal: int
+        self, work: _Work, partition: Partition, done: dict[Span, Any], goal: int
     ) -> dict[Span, Any]:
         """Extend the finished subtrees to cover the first `goal` tasks."""
-        name, cuts = f"streampca-{uuid.uuid4().hex}", partition.cuts
-        # Each task carries the job. As a node of its own it would draw all tasks to one worker.
+        name = f"streampca-{uuid.uuid4().hex}"
         graph: dict[Any, Any] = {}
-        lazy = self._lazy_blocks(partition, graph) if partition.in_graph else {}
-
-        def task(first: int, last: int) -> tuple[Any, ...]:
-            bounds = [i * (len(cuts) - 1) // partition.tasks for i in range(first, last + 1)]
-            leaves = [cuts[low : high + 1].tolist() for low, high in pairwise(bounds)]
-            own = job
-            if job.rows is not None and not partition.side and not self.machine.shares_memory:
-                own = replace(job, rows=job.rows.narrowed(leaves[0][0], leaves[-1][-1]))
-            return partial(_task, leaves, own), *([lazy[first]] if first in lazy else [])
-
-        # Each trip to a remote scheduler idles a worker, so there one task takes several leaves.
+        given = self._add_lazy_blocks(partition, graph) if partition.in_graph else {}
         reached, fused = max((last for _, last in done), default=0), 1
         if not (self.machine.shares_memory or partition.in_graph):
-            fused = min(max((goal - reached) // (3 * partition.workers), 1), 8)
+            per_worker = (goal - reached) // partition.workers
+            fused = min(max(per_worker // _FUSED_PER_WORKER, 1), _MOST_FUSED)
+        merge = replace(work, rows=None, kept={}).merge
+
+        def add(first: int, last: int) -> tuple[Any, ...]:
+            if (first, last) in done:
+                node: tuple[Any, ...] = (partial(_constant, done[first, last]),)
+            elif last - first <= fused and first >= reached:
+                task = self._subtree(work, partition, first, last)
+                node = (task, given[first]) if first in given else (task,)
+            else:
+                middle = _middle(first, last)
+                node = (partial(merge), add(first, middle), add(middle, last))
+            graph[name, first, last] = node
+            return name, first, last
+
         spans = list(_subtrees(0, partition.tasks, goal))
         fresh = [span for span in spans if span not in done]
-        keys, pending = [(name, *span) for span in fresh], list(fresh)
-        while pending:
-            first, last = span = pending.pop()
-            if span in done:
-                graph[name, *span] = (partial(_constant, done[span]),)
-            elif last - first <= fused and first >= reached:
-                graph[name, *span] = task(first, last)
-            else:
-                pending += (halves := [(first, middle := _middle(first, last)), (middle, last)])
-                graph[name, *span] = (
-                    partial(_merge, job.merge),
-                    *((name, *half) for half in halves),
-                )
-        values = done | dict(zip(fresh, self._compute(graph, keys, partition.workers), strict=True))
+        results = self.machine.compute(graph, [add(*span) for span in fresh], partition.workers)
+        graph.clear()  # `add` refers to itself, so it would hold the results until a collection.
+        values = done | dict(zip(fresh, results, strict=True))
         return {span: values[span] for span in spans}
 
-    def _lazy_blocks(self, partition: Partition, graph: dict[Any, Any]) -> dict[int, Any]:
+    def _subtree(self, work: _Work, partition: Partition, first: int, last: int) -> Any:
+        """Each task carries its work, which as a node of its own would draw all to one worker."""
+        cuts = partition.cuts
+        bounds = [i * (len(cuts) - 1) // partition.tasks for i in range(first, last + 1)]
+        tasks = [cuts[low : high + 1].tolist() for low, high in pairwise(bounds)]
+        if work.rows is not None and partition.side == ROWS and not self.machine.shares_memory:
+            work = replace(work, rows=work.rows.narrowed(tasks[0][0], tasks[-1][-1]))
+        return partial(work.subtree, tasks)
+
+    def _add_lazy_blocks(self, partition: Partition, graph: dict[Any, Any]) -> dict[int, Any]:
         """Add a Dask array's own graph, and return the key of each block not kept in memory."""
         side, cuts = partition.side, partition.cuts.tolist()
         whole = np.union1d(cuts, [self.rows.shape[side]])
@@ -225,17 +214,13 @@ class Runner:
         spans = enumerate(pairwise(cuts))
         return {i: blocks[i].key for i, (a, b) in spans if (side, a, b) not in self.kept}
 
-    def _compute(self, graph: dict[Any, Any], keys: list[Any], workers: int) -> Any:
-        if self.machine.get is not None:
-            return self.machine.get(graph, keys)
-        import dask.threaded
 
-        # With a pool of our own, no task is still writing once a failure is reported.
-        with one_blas_thread, ThreadPoolExecutor(workers) as pool:
-            return dask.threaded.get(graph, keys, pool=pool)
+def _constant(value: Any) -> Any:
+    return value
 
 
 def _middle(first: int, last: int) -> int:
+    """The left subtree is the largest power of two that leaves something for the right."""
     return first + 2 ** ((last - first - 1).bit_length() - 1)
 
 
@@ -244,10 +229,11 @@ def _subtrees(first: int, last: int, goal: int) -> Iterator[Span]:
     if last <= goal:
         yield first, last
     elif first < goal:
-        yield from _subtrees(first, middle := _middle(first, last), goal)
+        middle = _middle(first, last)
+        yield from _subtrees(first, middle, goal)
         yield from _subtrees(middle, last, goal)
 
 
-def _progress(label: str | None, done: int, total: int) -> None:
-    if label:
-        log.info("%s: %d%%", label, 100 * done // total, extra={"progress": (label, done, total)})
+def _report_progress(name: str | None, done: int, total: int) -> None:
+    if name:
+        log.info("%s: %d%%", name, 100 * done // total, extra={"progress": (name, done, total)})

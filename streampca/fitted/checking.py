@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
+from streampca.core.solvers import Needs
 from streampca.engine.machine import Machine
-from streampca.engine.partition import Needs, divide
-from streampca.engine.reduction import Runner
+from streampca.engine.partition import divide
+from streampca.engine.reduction import Checkpoints, Reduction, Runner
 from streampca.errors import InputError
 from streampca.fitted import record
 from streampca.fitted.fit import Fit
@@ -17,19 +19,19 @@ from streampca.sources.digests import WRAP, block_digest
 from streampca.sources.part import Part
 from streampca.sources.receipt import changed
 from streampca.sources.rows import Rows
-from streampca.storage.checkpoints import Checkpoints, digest
-from streampca.storage.outputs import HIDDEN, Outputs
+from streampca.sources.snapshot import stamp
 
 
 @dataclass
 class Checker:
-    """It remembers the content that it found under each listing, beside the `outputs`.
+    """It keeps in its `memory` the content that it found under each listing.
 
     So a source that was copied or touched is read once, and not by every job from then on.
     """
 
     machine: Machine
-    outputs: Outputs | None = None
+    memory: Checkpoints | None = None
+    discard_work: Callable[[], None] | None = None
     _found: dict[str, str] = field(default_factory=dict)
     _remembered: dict[str, str] | None = None
 
@@ -38,9 +40,8 @@ class Checker:
         try:
             return record.verified(held, rows, self._content, forget)
         finally:
-            memory = self._memory
-            if memory is not None and self._found.keys() - (self._remembered or {}).keys():
-                memory.save("contents", self._found)
+            if self.memory is not None and self._found.keys() - (self._remembered or {}).keys():
+                self.memory.save("contents", self._found)
                 self._remembered = (self._remembered or {}) | self._found
 
     def confirmed(self, rows: Rows, *records: Record | None) -> list[Record | None]:
@@ -51,42 +52,39 @@ class Checker:
         try:
             return [each and self.verified(each, fresh) for each in records]
         except InputError as error:
-            if self.outputs is not None:
-                self.outputs.discard()  # Checkpoints may hold some of each version of the rows.
+            if self.discard_work is not None:
+                self.discard_work()  # Checkpoints may hold some of each version of the rows.
             raise changed(rows.name, "has been given other values") from error
 
     def confirmed_fit(self, fit: Fit, rows: Rows) -> Fit:
         [held] = self.confirmed(rows, fit.record)
         return replace(fit, record=held)
 
-    @property
-    def _memory(self) -> Checkpoints | None:
-        if self.outputs is None:
-            return None
-        return Checkpoints(self.outputs.folder / HIDDEN / "checked", " ".join(self.outputs.names))
+    def finds(self, stretch: Stretch, part: Part) -> bool:
+        """Whether a part's source has the values of another source's stretch, in the same rows."""
+        there = record.as_listed(part, stretch.start, stretch.stop)
+        return self._content(part, replace(there, content=stretch.content)) == stretch.content
 
     def _content(self, part: Part, stretch: Stretch) -> str:
         checksum = Checksum.parse(stretch.content)
-        kind = f"{checksum.order} {checksum.dtype}" if checksum else None
-        key = digest(replace(stretch, content=kind, opening=()))
-        if self._remembered is None:
-            self._remembered = (self._memory and self._memory.load("contents")) or {}
-        unlisted = stretch.listing == record.UNLISTED
-        known = None if unlisted else self._found.get(key) or self._remembered.get(key)
-        if known is None:
+        only = replace(part, start=stretch.start, stop=stretch.stop, positions=None, like=checksum)
+        if stretch.listing == record.UNLISTED:
             # If workers have met other time stamps than we have, then ours are the ones that count.
-            machine = self.machine.here if unlisted else self.machine
-            only = replace(part, start=stretch.start, stop=stretch.stop, like=checksum)
-            known = _read_content(replace(only, positions=None), machine)
-        if not unlisted:
-            self._found[key] = known
-        return known
+            return _read_content(only, self.machine.here)
+        if self._remembered is None:
+            self._remembered = (self.memory and self.memory.load("contents")) or {}
+        kind = checksum and (checksum.order, checksum.dtype)
+        where = (stretch.source, stretch.start, stretch.stop)
+        key = f"{stamp((where, stretch.listing, stretch.ctimes, kind)):x}"
+        known = self._found.get(key) or self._remembered.get(key)
+        self._found[key] = known or _read_content(only, self.machine)
+        return self._found[key]
 
 
 def read_all(rows: Rows, machine: Machine, side: int = 0) -> None:
     """A pass that leaves nothing but its receipt."""
     partition = divide(rows, machine, side, Needs())
-    Runner(rows, machine).fold(partition, _nothing, _nothing, label="check")
+    Runner(rows, machine).reduce(Reduction("check", _nothing, _nothing), partition)
 
 
 def _nothing(*_: object) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from streampca.core.model import Model
-from streampca.report.statistics import Statistics
 
 CONFIDENCE = 0.99
 
@@ -30,22 +29,7 @@ def from_theory(model: Model, confidence: float) -> Limits:
     t2 = chdtri(k, 1 - confidence)
     if n > k + 1:
         t2 = k * (n - 1) * (n + 1) / (n * (n - k)) * fdtri(k, n - k, confidence)
-    return Limits(_for_new_rows(error, model), float(t2), confidence, "theory")
-
-
-def calibrated(model: Model, training: Statistics, confidence: float) -> Limits:
-    """Limits from the training rows' own quantiles, if they are many enough to show them."""
-    if training.scored * (1 - confidence) < 2:
-        return from_theory(model, confidence)
-    error, t2 = (sketch.quantile(confidence, 1) for sketch in (training.errors, training.t2))
-    n, k = model.weight, len(model.variances)
-    if n > k + 1:
-        # A training row helped to set the variances, so its T² follows a narrower law: a beta.
-        from scipy.special import betaincinv
-
-        inside = (n - 1) ** 2 / n * betaincinv(k / 2, (n - k - 1) / 2, confidence)
-        t2 *= max(from_theory(model, confidence).t2 / inside, 1)
-    return Limits(_for_new_rows(error, model), float(t2), confidence, "calibrated")
+    return Limits(for_new_rows(error, model), float(t2), confidence, "theory")
 
 
 def carried_over(limits: Limits, earlier: Model, later: Model) -> Limits:
@@ -57,6 +41,6 @@ def carried_over(limits: Limits, earlier: Model, later: Model) -> Limits:
     return Limits(error, after.t2 * limits.t2 / before.t2, limits.confidence, limits.method)
 
 
-def _for_new_rows(error: float, model: Model) -> float:
+def for_new_rows(error: float, model: Model) -> float:
     # An error at the level of rounding is no alarm, even if training had none at all.
-    return float(max(error * model.optimism, model.negligible_error))
+    return float(max(error * model.error_inflation, model.negligible_error))

@@ -35,7 +35,7 @@ class Stretch:
     listing: str  # A digest of their objects' sizes and times or ETags.
     # The checksum of their values. Format 1 has a digest, and only where an append may rewrite.
     content: str | None = None
-    # For a source's first stretch, digests of a few early rows: they know it under another name.
+    # If a job's rows of the source began here, digests of a few early rows: a hint at a copy.
     opening: tuple[str, ...] = ()
     ctimes: str | None = None  # A digest of when their files last changed in any way.
     labels: str | None = None  # A digest of the source's feature labels.
@@ -55,7 +55,7 @@ def listed(rows: Rows) -> Record | None:
     """The record of rows that are not read yet, so without content. None if there can be none."""
     if not rows.is_trackable:
         return None
-    return tuple(_listed(part, *span) for part in rows.parts for span in part.stretches())
+    return tuple(as_listed(part, *span) for part in rows.parts for span in part.stretches())
 
 
 def of(rows: Rows) -> Record | None:
@@ -65,19 +65,19 @@ def of(rows: Rows) -> Record | None:
     record, restamped = [], set(rows.receipt.restamped)
     for part in rows.parts:
         for start, stop in part.stretches():
-            stretch = _listed(part, start, stop)
+            stretch = as_listed(part, start, stop)
             record.append(
                 replace(
                     stretch,
                     listing=UNLISTED if part.source.name in restamped else stretch.listing,
                     content=str(rows.receipt.checksums[part.key(start, stop)]),
-                    opening=() if start else _opening(part, rows),
+                    opening=_opening(part, rows) if start == part.start else (),
                 )
             )
     return tuple(record)
 
 
-def _listed(part: Part, start: int, stop: int) -> Stretch:
+def as_listed(part: Part, start: int, stop: int) -> Stretch:
     snapshot = part.source.snapshot
     assert snapshot is not None
     entries = snapshot.between(*part.along_lead(start, stop)).entries
@@ -100,7 +100,7 @@ def _listed(part: Part, start: int, stop: int) -> Stretch:
 
 
 def _opening(part: Part, rows: Rows) -> tuple[str, ...]:
-    keys = [part.key(row, row + 1) for row in OPENING_ROWS if row < part.stop]
+    keys = [part.key(row, row + 1) for row in np.add(OPENING_ROWS, part.start) if row < part.stop]
     digests = [rows.receipt.openings[key] for key in keys]
     # Rows that are blank, or all alike, are in many a source.
     if len(digests) == 1:
@@ -140,7 +140,7 @@ def _check_none_lost(stretch: Stretch, part: Part) -> None:
     snapshot = part.source.snapshot
     if part.source.unwritten != "error" or not stretch.objects or snapshot is None:
         return
-    if snapshot.is_full or stretch.stop > math.prod(part.shape(0)):
+    if snapshot.is_full or stretch.stop > part.n_source_rows:
         return
     lost = stretch.objects - len(
         snapshot.between(*part.along_lead(stretch.start, stretch.stop)).entries
@@ -154,9 +154,9 @@ def _check_none_lost(stretch: Stretch, part: Part) -> None:
 
 
 def _if_unchanged(stretch: Stretch, part: Part, reread: Rereader) -> Stretch | None:
-    if stretch.stop > math.prod(part.shape(0)):
+    if stretch.stop > part.n_source_rows:
         return None
-    now = _listed(part, stretch.start, stretch.stop)
+    now = as_listed(part, stretch.start, stretch.stop)
     if stretch.labels and now.labels and stretch.labels != now.labels:
         return None
     now = replace(now, content=stretch.content, opening=stretch.opening)
@@ -194,14 +194,14 @@ def is_prefix(record: Record, rows: Rows) -> bool:
     """Whether the record holds the first of `rows`, in their order, and nothing else."""
     head = rows.take([(0, size(record))]).parts
     theirs = [Stretch(part.source.identity or "", part.start, part.stop, UNLISTED) for part in head]
-    return [_span(run) for run in _runs(record)] == [_span(run) for run in _runs(theirs)]
+    return [_span(run) for run in runs(record)] == [_span(run) for run in runs(theirs)]
 
 
 def extended(record: Record, more: Record, rows: Rows) -> Record:
     """Both records, with neighbouring stretches joined so that daily updates do not pile up."""
     parts = {part.source.identity: part for part in rows.parts}
     joined: list[Stretch] = []
-    for run in _runs(record + more):
+    for run in runs(record + more):
         source, start, stop = _span(run)
         if source not in parts:
             joined += run
@@ -224,52 +224,12 @@ def _joined(first: Stretch, second: Stretch, part: Part) -> Stretch | None:
         return None
     if UNLISTED in (first.listing, second.listing):
         return None
-    both = _listed(part, first.start, second.stop)
+    both = as_listed(part, first.start, second.stop)
     return replace(both, content=str(earlier.merge(later)), opening=first.opening)
-
-
-def combined(first: Record | None, second: Record | None) -> Record | None:
-    """The record of two models merged. Rows in both are refused."""
-    if first is None or second is None:
-        return None
-    check_not_copied(first, second)
-    theirs = _by_source(second)
-    for source, mine in _by_source(first).items():
-        others = theirs.get(source, [])
-        if (
-            others
-            and mine[0].opening
-            and others[0].opening
-            and not {*mine[0].opening} & {*others[0].opening}
-        ):
-            continue  # One path that was given other data in between.
-        if shared := [(a, b) for a in mine for b in others if overlap(a, b)]:
-            a, b = shared[0]
-            raise InputError(
-                f"Rows {max(a.start, b.start):,} to {min(a.stop, b.stop) - 1:,} of {source} are in "
-                "more than one of the models and would count twice. Merge fits of disjoint `rows`."
-            )
-    return first + second
 
 
 def overlap(a: Stretch, b: Stretch) -> bool:
     return a.source == b.source and max(a.start, b.start) < min(a.stop, b.stop)
-
-
-def check_not_copied(record: Record, more: Record) -> None:
-    """Refuse a source that begins as one already held does, having been moved or copied."""
-    held: dict[str, list[Stretch]] = {}
-    for stretch in record:
-        if stretch.opening:
-            held.setdefault(stretch.opening[0], []).append(stretch)
-    for new in more:
-        for old in held.get(new.opening[0], ()) if new.opening else ():
-            if new.source != old.source and all(map(str.__eq__, new.opening, old.opening)):
-                raise InputError(
-                    f"{new.source} begins with the same rows as {old.source}, so it seems to be "
-                    "that data moved or copied, and would count twice. Use the old path, fit "
-                    "again, or leave out the rows that they share with `rows`."
-                )
 
 
 def _by_source(record: Record) -> dict[str, list[Stretch]]:
@@ -279,7 +239,8 @@ def _by_source(record: Record) -> dict[str, list[Stretch]]:
     return found
 
 
-def _runs(record: Sequence[Stretch]) -> list[list[Stretch]]:
+def runs(record: Sequence[Stretch]) -> list[list[Stretch]]:
+    """The stretches, grouped where each goes on from the one before."""
     runs: list[list[Stretch]] = []
     for stretch in record:
         if runs and (runs[-1][-1].source, runs[-1][-1].stop) == (stretch.source, stretch.start):

@@ -1,7 +1,8 @@
-"""A model in memory that takes batches: what the estimator holds."""
+"""A fit that takes batches: what the estimator holds."""
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import chain, pairwise
@@ -9,22 +10,23 @@ from typing import Any
 
 import numpy as np
 
-from streampca.core.missing import BadValue
-from streampca.core.options import SHAPING, Options
+from streampca.core.blocks import ROWS, Block
+from streampca.core.options import Options
+from streampca.core.prepare import BadValue
 from streampca.core.scoring import Scorer
+from streampca.core.solvers import Needs
 from streampca.core.stream import Stream
-from streampca.core.summary import Summary, check_extensible
+from streampca.core.summary import Summary
 from streampca.core.threads import allowing
-from streampca.engine.machine import Machine
-from streampca.engine.partition import Needs, divide
+from streampca.engine.machine import Machine, Memory
+from streampca.engine.partition import divide
 from streampca.engine.plan import plan_stream
 from streampca.errors import InputError
+from streampca.fitted import inputs
 from streampca.fitted.checking import Checker
-from streampca.fitted.fit import Fit, Layout, merged
-from streampca.fitted.record import Record
-from streampca.jobs import inputs
-from streampca.jobs.learning import Lesson
-from streampca.sources import joining
+from streampca.fitted.fit import Fit
+from streampca.fitted.fitting import Fitting
+from streampca.fitted.layout import Layout
 from streampca.sources.binding import options_for
 from streampca.sources.opening import as_chunks, open_sources
 from streampca.sources.rows import Rows
@@ -32,152 +34,150 @@ from streampca.sources.weights import flat_weights, weights_of
 
 
 @dataclass
-class State:
-    """The rows seen so far. The model is solved when it is first needed after a change."""
+class Streaming:
+    """A fit, and the batches that have come since. Results are computed when first asked for."""
 
-    options: Options
-    layout: Layout
-    stream: Stream
-    record: Record | None = None
+    base: Fit
+    memory: Memory
+    _stream: Stream | None = None  # Of all rows, once there has been a batch.
     _fit: Fit | None = None
     _scorer: Scorer | None = None
 
     @classmethod
-    def of(cls, fit: Fit) -> State:
-        return cls(fit.options, fit.layout, Stream(fit.options, fit.summary), fit.record, fit)
-
-    @classmethod
-    def fitted(cls, data: Any, weights: Any, options: Options) -> State:
-        if (chunks := as_chunks(data)) is not None:
-            state = cls.streamed(chunks, weights, options)
-            _ = state.fit  # So that a fit fails now if it is going to.
-            return state
+    def fitted_to(cls, data: Any, weights: Any, options: Options, memory: Memory) -> Streaming:
+        """A solved fit of some data, in as many passes as it needs and allows."""
+        chunks = as_chunks(data)
+        if chunks is not None:
+            streaming = cls.starting_with(chunks, weights, options, memory)
+            return cls(streaming.solved, memory)
         rows, options = inputs.first_rows(open_sources(data), options)
-        machine = Machine.current(options.memory)
-        fit = Lesson(rows, options, weights=weights_of(weights, rows)).learn(machine)
-        return cls.of(Checker(machine).confirmed_fit(fit, rows).checked())
+        machine = Machine.local(memory) if rows.resident else Machine.current(memory)
+        fit = Fitting(rows, options, weights_of(weights, rows)).run(machine)
+        return cls(Checker(machine).confirmed_fit(fit, rows).checked(), memory)
 
     @classmethod
-    def streamed(cls, data: Any, weights: Any, options: Options) -> State:
+    def starting_with(cls, data: Any, weights: Any, options: Options, memory: Memory) -> Streaming:
         """A stream that takes its layout from its first batch."""
-        first = data
-        if (chunks := as_chunks(data)) is not None:
-            data = chain([first := next(chunks)], chunks)
+        first, chunks = data, as_chunks(data)
+        if chunks is not None:
+            first = next(chunks)
+            data = chain([first], chunks)
         rows, options = inputs.first_rows(open_sources(first), options)
-        empty = Summary.empty(len(options.select(np.empty(rows.shape[1]))))
-        state = cls(options, Layout.of(rows), Stream(options, empty))
-        state.add(data, weights)
-        return state
+        width = rows.shape[1] if options.columns is None else len(options.columns)
+        streaming = cls(Fit(options, Layout.of(rows), Summary.empty(width)), memory)
+        streaming.add(data, weights)
+        return streaming
 
-    def copy(self) -> State:
-        return replace(self, stream=self.stream.copy())
-
-    @property
-    def summary(self) -> Summary:
-        return self.stream.summary()
+    def copy(self) -> Streaming:
+        return replace(self, _stream=self._stream and self._stream.copy())
 
     @property
     def fit(self) -> Fit:
+        """Of all rows so far. It may not be solved yet."""
         if self._fit is None:
-            self._fit = Fit.solve(self.options, self.layout, self.summary, self.record).checked()
+            self._fit = self.base
+            if self._stream is not None and self._stream.n_rows > self.base.summary.n_rows:
+                self._fit = self.base.with_rows(self._stream.summary(), record=None)
         return self._fit
+
+    @property
+    def solved(self) -> Fit:
+        if self.fit.solved_model is None:
+            self._fit = self.fit.checked()
+        return self.fit
 
     @property
     def scorer(self) -> Scorer:
         if self._scorer is None:
-            self._scorer = Scorer(self.fit.model)
+            self._scorer = Scorer(self.solved.model, self.solved.options)
         return self._scorer
 
+    def bound(self, options: Options) -> Options:
+        """Options as a user gave them, for these features."""
+        features = self.base.layout.features
+        options = options_for(features, inputs.with_weights_loaded(options), "the training data")
+        return replace(options, tol=options.tol or self.base.options.tol)
+
+    def with_options(self, options: Options, memory: Memory) -> Streaming:
+        """The same rows, after set_params."""
+        base, options = self.base, self.bound(options)
+        stream = self._stream and replace(self._stream.copy(), options=options)
+        fit = self._fit and self._fit.with_options(options)
+        return Streaming(base.with_options(options), memory, stream, fit)
+
     def is_block(self, data: Any) -> bool:
-        """Whether this is already what the sources would make of it."""
-        return (
+        """Whether this is already what the sources would make of it, and needs no warning."""
+        layout = self.base.layout
+        is_block = (
             type(data) is np.ndarray
             and data.ndim == 2
-            and data.shape[1:] == self.layout.features.shape
+            and data.shape[1:] == layout.features.shape
             and data.dtype.kind in "fiub"
-            and self.layout.sample_axes == (0,)
+            and layout.sample_axes == (0,)
         )
+        return is_block and not (layout.features.coords and layout.features.names is not None)
 
     def rows_of(self, data: Any, needed: np.ndarray | None) -> Rows:
         """Aligned with the model's features, of which those `needed` must be there."""
-        layout = self.layout
-        sources = open_sources(data, usual=layout.variable)
-        return joining.snapshot_of(
-            joining.for_model(
-                sources, layout.sample_axes_of, layout.features, needed, "IncrementalPCA"
+        sources = open_sources(data, usual=self.base.layout.variable)
+        rows = inputs.rows_for(sources, self.base, needed, "IncrementalPCA")
+        has_names = all(source.dims for source in sources)
+        if not has_names and self.base.layout.features.names is not None:
+            warnings.warn(
+                "X does not have valid feature names, but IncrementalPCA was fitted with feature "
+                "names. Its columns are taken by position.",
+                UserWarning,
+                stacklevel=4,
             )
-        )
+        return rows
 
     def add(self, data: Any, weights: Any) -> None:
         """Take in a batch, or leave everything as it was."""
-        if not self.stream.planned:
-            self._plan()
+        if self._stream is None:
+            summary, options = self.base.summary, self.base.options
+            rank, threads = plan_stream(summary, options, Machine.local(self.memory))
+            self._stream = Stream(options, summary, rank, threads)
         if self.is_block(data):
-            _feed(self.stream, data, flat_weights(weights, (len(data),)), 0)
-        elif (chunks := as_chunks(data)) is not None:
-            grown = self.copy()
-            grown._add_chunks(chunks, weights)
-            self.stream, self.layout = grown.stream, grown.layout
+            _feed(self._stream, data, flat_weights(weights, (len(data),)), 0)
         else:
-            rows, stream = self.rows_of(data, self.options.columns), self.stream.copy()
-            self._feed_rows(stream, rows, weights_of(weights, rows))
-            self.stream, self.layout = stream, replace(self.layout, features=rows.features)
-        self.record = self._fit = self._scorer = None
+            grown, chunks = self.copy(), as_chunks(data)
+            if chunks is None:
+                rows = grown.rows_of(data, self.base.options.columns)
+                grown._add_rows(rows, weights_of(weights, rows))
+            else:
+                grown._add_chunks(chunks, weights)
+            self.base, self._stream = grown.base, grown._stream
+        self._fit = self._scorer = None
 
     def _add_chunks(self, chunks: Iterator[Any], weights: Any) -> None:
         done = 0
         for chunk in chunks:
-            rows = self.rows_of(chunk, self.options.columns)
+            rows = self.rows_of(chunk, self.base.options.columns)
             part = np.ravel(weights)[done : done + rows.shape[0]] if np.ndim(weights) else weights
-            self._feed_rows(self.stream, rows, flat_weights(part, rows.shape[:1]))
-            self.layout = replace(self.layout, features=rows.features)
+            self._add_rows(rows, flat_weights(part, rows.shape[:1]))
             done += rows.shape[0]
         flat_weights(weights, (done,))  # None may be left over.
 
-    def _feed_rows(self, stream: Stream, rows: Rows, weights: np.ndarray | None) -> None:
+    def _add_rows(self, rows: Rows, weights: np.ndarray | None) -> None:
+        assert self._stream is not None
+        if rows.features is not self.base.layout.features:  # They have brought labels.
+            self.base = replace(self.base, layout=replace(self.base.layout, features=rows.features))
         if not rows.shape[0]:
             return
-        partition = divide(rows, Machine.local(self.options.memory), 0, Needs())
+        partition = divide(rows, Machine.local(self.memory), ROWS, Needs())
         with rows.placing_errors(), allowing(partition.threads):
-            for a, b in pairwise(partition.cuts.tolist()):
-                _feed(stream, rows.read(0, a, b), None if weights is None else weights[a:b], a)
-
-    def _plan(self) -> None:
-        """Before the first batch: settle whether the stream can be kept exact."""
-        stream, options = self.stream, self.options
-        check_extensible(summary := stream.folded)
-        stream.rank, stream.threads = plan_stream(summary, options, Machine.local(options.memory))
-        stream.planned = True
-
-    def with_options(self, options: Options) -> State:
-        """The same rows, after set_params."""
-        options = options_for(self.layout.features, options, "the training data")
-        options = replace(options, tol=options.tol or self.options.tol)
-        if changed := [name for name in options.differences(self.options) if name in SHAPING]:
-            raise InputError(
-                f"`{changed[0]}` cannot change between batches. Call fit to start afresh."
-            )
-        return State(
-            options, self.layout, replace(self.stream.copy(), options=options), self.record
-        )
-
-    def recut(self, options: Options) -> State:
-        if self._fit is not None:
-            return State.of(self._fit.recut(options).checked())
-        return State.of(Fit.solve(options, self.layout, self.summary, self.record).checked())
-
-    def merged(self, other: State) -> State:
-        ours, theirs = ((s.options, s.layout, s.summary, s.record) for s in (self, other))
-        _, _, summary, record = merged(ours, theirs, ("this estimator", "The other estimator"))
-        return State(self.options, self.layout, Stream(self.options, summary), record)
+            for start, stop in pairwise(partition.cuts.tolist()):
+                own = None if weights is None else weights[start:stop]
+                _feed(self._stream, rows.read(ROWS, start, stop), own, start)
 
 
-def _feed(stream: Stream, block: Any, weights: np.ndarray | None, start: int) -> None:
+def _feed(stream: Stream, block: Block, weights: np.ndarray | None, start: int) -> None:
     """Add a block that is at row `start` of its batch, and count a bad row within the batch."""
     try:
         stream.add(block, weights)
     except BadValue as error:
         problem, row, _ = error.args
-        if (inside := row - stream.rows + start) >= 0:
-            raise BadValue(problem, inside, "This batch") from None
+        in_batch = row - stream.n_rows + start
+        if in_batch >= 0:
+            raise BadValue(problem, in_batch, "This batch") from None
         raise InputError(str(BadValue(problem, row, "An earlier batch"))) from None

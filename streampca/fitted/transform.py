@@ -14,8 +14,8 @@ from streampca.core.threads import allowing
 from streampca.engine.machine import Machine
 from streampca.engine.mapping import map_dask, map_rows, mean_of_rows
 from streampca.errors import InputError, require
-from streampca.fitted.streaming import State
-from streampca.jobs.scoring import open_scores
+from streampca.fitted.inputs import open_scores
+from streampca.fitted.streaming import Streaming
 from streampca.sources.formats.arrays import from_array
 from streampca.sources.formats.frames import pandas_values
 from streampca.sources.opening import as_chunks
@@ -27,17 +27,18 @@ Method = Callable[[Scorer, Block, int], np.ndarray]
 _SMALL = 2**18
 
 
-def apply(state: State, data: Any, method: Method) -> Any:
+def apply(state: Streaming, data: Any, method: Method) -> Any:
     """`method` on every row, shaped and labelled as the data's sample axes."""
-    if state.is_block(data) and data.size <= _SMALL:
+    if type(data) is np.ndarray and data.size <= _SMALL and state.is_block(data):
         return method(state.scorer, data, 0)
-    if (chunks := as_chunks(data)) is not None:
+    chunks = as_chunks(data)
+    if chunks is not None:
         return _joined(apply(state, chunk, method) for chunk in chunks)
-    function, width = partial(method, state.scorer), state.layout.features.size
+    function, width = partial(method, state.scorer), state.base.layout.features.size
     if _is_uncounted(data):  # Counting its rows would compute it.
         data = _in_order(state, data)
         return map_dask(data, function, function(np.empty((0, width), data.dtype), 0))
-    rows = state.rows_of(data, state.fit.model.used)
+    rows = state.rows_of(data, state.solved.model.used)
     result = _map(state, rows, function)
     if not _is_xarray(data):
         return result
@@ -46,38 +47,43 @@ def apply(state: State, data: Any, method: Method) -> Any:
     return _labelled(result, data, dims, ["component"] * (result.ndim - len(dims)), {})
 
 
-def mean(state: State, data: Any, method: Method) -> float:
+def mean(state: Streaming, data: Any, method: Method) -> float:
     """The mean of `method` over the rows that are not missing."""
-    if state.is_block(data) or as_chunks(data) is not None or _is_uncounted(data):
+    if type(data) is np.ndarray or as_chunks(data) is not None or _is_uncounted(data):
         return float(np.nanmean(apply(state, data, method)))
-    function, machine = partial(method, state.scorer), Machine.current(state.options.memory)
-    model = state.fit.model
+    function, machine = partial(method, state.scorer), Machine.current(state.memory)
+    model = state.solved.model
     return mean_of_rows(state.rows_of(data, model.used), function, machine, model.components.shape)
 
 
-def reconstruct(state: State, scores: Any) -> Any:
+def reconstruct(state: Streaming, scores: Any) -> Any:
     """The data that scores stand for, with the training data's axes."""
-    if (chunks := as_chunks(scores)) is not None:
+    chunks = as_chunks(scores)
+    if chunks is not None:
         return _joined(reconstruct(state, chunk) for chunk in chunks)
-    model, features, function = state.fit.model, state.layout.features, state.scorer.reconstruct
+    model, features, function = (
+        state.solved.model,
+        state.base.layout.features,
+        state.scorer.reconstruct,
+    )
     k = len(model.variances)
     if _is_xarray(scores):
         scores = scores["scores"] if hasattr(scores, "data_vars") and "scores" in scores else scores
         scores = scores.transpose(..., "component") if "component" in scores.dims else scores
         scores = scores.sortby("component") if "component" in scores.indexes else scores
-    if hasattr(scores, "iloc") and set(getattr(scores, "columns", ())) == set(names := _names(k)):
-        scores = scores[names]
+    if hasattr(scores, "iloc") and set(getattr(scores, "columns", ())) == set(_names(k)):
+        scores = scores[_names(k)]
     plain = type(scores) is np.ndarray and scores.shape[1:] == (k,) and scores.dtype.kind == "f"
     if plain:
         small = len(scores) * features.size <= _SMALL
-        with allowing(1 if small else Machine.local(state.options.memory).threads):
+        with allowing(1 if small else Machine.local(state.memory).threads):
             flat = function(scores)
     elif _is_uncounted(scores) and scores.shape[1] == k:
         return map_dask(scores, function, function(np.empty((0, k), scores.dtype)))
     else:
         flat = _map(state, open_scores(scores, model, slice(None)), function)
     result = flat.reshape(*flat.shape[:-1], *features.shape)
-    order = state.layout.axis_order(flat.ndim - 1)
+    order = state.base.layout.axis_order(flat.ndim - 1)
     if not _is_xarray(scores):
         return result.transpose(order)
     labelled = _labelled(result, scores, scores.dims[:-1], features.dims, features.coords)
@@ -90,29 +96,31 @@ def _names(n_components: int) -> list[str]:
     return [f"incrementalpca{i}" for i in range(n_components)]
 
 
-def components_on_grid(state: State) -> Any:
-    model, features = state.fit.model, state.layout.features
+def components_on_grid(state: Streaming) -> Any:
+    model, features = state.solved.model, state.base.layout.features
     values = np.where(model.mask, model.components, np.nan).reshape(-1, *features.shape)
     return _labelled(values, None, ["component"], features.dims, features.coords)
 
 
-def _in_order(state: State, uncounted: Any) -> Any:
+def _in_order(state: Streaming, uncounted: Any) -> Any:
     """A Dask frame or array as an array of the model's features, aligned by a copy without rows."""
     labels = {}
     if hasattr(uncounted, "columns"):
-        variable = state.layout.variable if state.layout.variable in uncounted.columns else None
+        variable = (
+            state.base.layout.variable if state.base.layout.variable in uncounted.columns else None
+        )
         uncounted, table = pandas_values(uncounted, variable)
         labels = {"coords": table.labels(), **table.facts()}
     empty = from_array(np.empty((0, uncounted.shape[1])), **labels)
-    positions = state.rows_of(empty, state.fit.model.used).parts[0].positions
+    positions = state.rows_of(empty, state.solved.model.used).parts[0].positions
     return uncounted if positions is None else uncounted[:, positions]
 
 
-def _map(state: State, rows: Rows, function: Any) -> Any:
+def _map(state: Streaming, rows: Rows, function: Any) -> Any:
     empty = function(np.empty((0, rows.shape[1]), rows.dtype), 0)
-    memory = state.options.memory
+    memory = state.memory
     machine = Machine.local(memory) if rows.resident else Machine.current(memory, wait=False)
-    return map_rows(rows, function, empty, machine, state.fit.model.components.shape)
+    return map_rows(rows, function, empty, machine, state.solved.model.components.shape)
 
 
 def _joined(results: Iterator[Any]) -> np.ndarray:

@@ -7,12 +7,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from streampca.jobs.applying import project, reconstruct, report
     from streampca.jobs.demo_job import demo
+    from streampca.jobs.fit_job import fit
     from streampca.jobs.info_job import info
-    from streampca.jobs.learning import fit, merge, update
+    from streampca.jobs.merge_job import merge
+    from streampca.jobs.project_job import project
+    from streampca.jobs.reconstruct_job import reconstruct
+    from streampca.jobs.report_job import report
     from streampca.jobs.result import Result
     from streampca.jobs.run_job import run
+    from streampca.jobs.update_job import update
 
 __all__ = [
     "Result",
@@ -27,19 +31,14 @@ __all__ = [
     "update",
 ]
 
-_HOMES = {
-    "applying": ("project", "reconstruct", "report"),
-    "run_job": ("run",),
-    "demo_job": ("demo",),
-    "info_job": ("info",),
-    "learning": ("fit", "merge", "update"),
-    "result": ("Result",),
-}
-
 
 def __getattr__(name: str) -> Any:
     """Import on first use, so that `--help` does not wait for Zarr and Dask."""
-    for module, names in _HOMES.items():
-        if name in names:
-            return getattr(import_module(f"streampca.jobs.{module}"), name)
-    raise AttributeError(f"module 'streampca.jobs' has no attribute {name!r}")
+    if name not in __all__:
+        raise AttributeError(f"module 'streampca.jobs' has no attribute {name!r}")
+    home = "result" if name == "Result" else f"{name}_job"
+    return getattr(import_module(f"streampca.jobs.{home}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -17,7 +17,22 @@ log = logging.getLogger("streampca")
 
 
 def demo(out: PathLike = "streampca-demo") -> Result:
-    """Make 50,000 noisy spectra with five odd ones among them, and run the chain on them."""
+    """Make 50,000 noisy spectra with five odd ones among them, and run the chain on them.
+
+    Parameters
+    ----------
+    out : path
+        The folder for the data and the results.
+
+    Returns
+    -------
+    Result
+
+    Examples
+    --------
+    >>> demo("demo").report["worst_rows"][0]["row"] in (777, 12_345, 23_456, 34_567, 45_678)
+    True
+    """
     import zarr
 
     data = Location.of(out) / "data.zarr"

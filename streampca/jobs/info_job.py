@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import asdict
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
-from streampca.jobs.settings import split
+from streampca.jobs.settings import InfoKeywords, split, with_keywords
 from streampca.location import Location
 from streampca.report.numbers import options_in_words
 from streampca.sources import joining
@@ -16,12 +16,32 @@ from streampca.sources.paths import is_path
 from streampca.storage import model_file
 
 
-def info(path: Any, **keywords: Any) -> dict[str, Any]:
-    """Describe a model or some data, without reading any values."""
+@with_keywords
+def info(path: Any, **keywords: Unpack[InfoKeywords]) -> dict[str, Any]:
+    """Show what is understood of a model or of some data, without reading any values.
+
+    Parameters
+    ----------
+    path : path, glob, array or a list of those
+        A model's .npz file, or the data.
+    {keywords}
+
+    Returns
+    -------
+    dict
+        For data, its shape, axes, coordinates and decoding. For a model, its variances, options,
+        limits and sources.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> info(np.zeros((10, 4, 3)), sample_axes=[0, 1])["rows"]
+    40
+    """
     given, settings = split("info", keywords)
     first = path[0] if isinstance(path, list | tuple) and len(path) == 1 else path
-    if is_path(first) and (place := Location.of(first)).exists() and model_file.is_model(place):
-        return _model(place)
+    if is_path(first) and Location.of(first).exists() and model_file.is_model(Location.of(first)):
+        return _model(Location.of(first))
     sources = open_sources(path, settings.variable, "fill")
     rows = joining.for_new_model(sources, given.get("sample_axes", (0,)))
     part = rows.parts[0]
@@ -53,7 +73,7 @@ def _model(place: Location) -> dict[str, Any]:
     model = fit.model
     return {
         "model_id": model.id,
-        "rows": fit.summary.used,
+        "rows": fit.summary.n_used,
         "features": len(model.mean),
         "features_used": int(model.mask.sum()),
         "feature_axes": str(fit.layout.features),
@@ -61,7 +81,8 @@ def _model(place: Location) -> dict[str, Any]:
         "variance_kept": float(model.variance_ratios.sum()),
         "explained_variance": model.variances.tolist(),
         "solver": fit.solver,
-        "can_merge": fit.summary.extensible,
+        "can_merge": True,
+        "merges_exactly": not fit.summary.is_truncated and fit.summary.fills is None,
         "options": options_in_words(fit.options),
         "limits": asdict(fit.control_limits()),
         "sources": list(dict.fromkeys(stretch.source for stretch in fit.record or ())),

@@ -1,9 +1,9 @@
-"""Opening a job's data, for a new model or against one that exists."""
+"""What every job begins with: its data, its model, its machine and the place of its output."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -13,64 +13,61 @@ import numpy as np
 from streampca.core.options import Options
 from streampca.engine.machine import Machine, scheduler_at
 from streampca.errors import InputError
+from streampca.fitted import inputs
+from streampca.fitted.checking import Checker
 from streampca.fitted.fit import Fit
-from streampca.jobs.settings import Settings
-from streampca.location import Location
-from streampca.sources import joining
-from streampca.sources.base import Source
-from streampca.sources.binding import bind
-from streampca.sources.failures import reading
+from streampca.jobs.settings import DEFAULT_SHARE, Settings
+from streampca.location import Location, PathLike
 from streampca.sources.opening import open_sources
-from streampca.sources.paths import is_path
 from streampca.sources.rows import Rows
+from streampca.storage import model_file
+from streampca.storage.checkpoints import Checkpoints
+from streampca.storage.locks import HIDDEN
+from streampca.storage.outputs import Outputs, finish_commits
 
 log = logging.getLogger("streampca")
-
-DEFAULT_SHARE = 0.95
 
 
 def for_fitting(data: Any, given: dict[str, Any], settings: Settings) -> tuple[Rows, Options]:
     """The rows, and the options bound to their features."""
     if "n_components" not in given:
         log.info("No number of components was given: keeping 95% of the variance.")
-    options = replace(Options(DEFAULT_SHARE), **given)
     sources = open_sources(data, settings.variable, settings.unwritten)
-    return first_rows(sources, options, settings.span)
-
-
-def first_rows(
-    sources: Sequence[Source], options: Options, span: slice = slice(None)
-) -> tuple[Rows, Options]:
-    """The rows that give a new model its features, and the options bound to those."""
-    rows = joining.for_new_model(sources, options.sample_axes, options.columns)
-    options = bound(rows, options)
-    rows.check_meant(options.columns)
-    return joining.snapshot_of(rows, span), options
-
-
-def bound(rows: Rows, options: Options) -> Options:
-    weights = options.feature_weights
-    if is_path(weights) and weights != "latitude":
-        what, place = f"`feature_weights={str(weights)!r}`", Location.of(weights)
-        if place.version() is None:
-            raise InputError(f"{what} is not a file. Give the path of a .npy file.")
-        with reading(what), place.open() as file:
-            options = replace(options, feature_weights=np.load(file, allow_pickle=False))
-    return bind(options, rows)
+    return inputs.first_rows(sources, replace(Options(DEFAULT_SHARE), **given), settings.span)
 
 
 def for_model(
     data: Any, fit: Fit, given: dict[str, Any], settings: Settings, needed: np.ndarray | None
 ) -> Rows:
     """The rows, arranged as the model's training data was. They must have the `needed` features."""
-    layout = fit.layout
-    sources = open_sources(data, settings.variable, settings.unwritten, layout.variable)
+    sources = open_sources(data, settings.variable, settings.unwritten, fit.layout.variable)
+    return inputs.rows_for(
+        sources, fit, needed, "the model", given.get("sample_axes"), settings.span
+    )
 
-    def sample_axes_of(source: Source) -> Any:
-        return given["sample_axes"] if "sample_axes" in given else layout.sample_axes_of(source)
 
-    rows = joining.for_model(sources, sample_axes_of, layout.features, needed, "the model")
-    return joining.snapshot_of(rows, settings.span)
+def model_to_apply(
+    model: PathLike, given: dict[str, Any], settings: Settings, folder: Location, *names: str
+) -> Fit:
+    """For a job that will write `names` in `folder`, where a killed job may have left the model."""
+    if not settings.dry_run:
+        finish_commits(folder, names)
+    fit = model_file.load(Location.of(model), to_apply=True)
+    return fit.with_options(replace(fit.options, missing=given.get("missing", fit.options.missing)))
+
+
+def checker_for(machine: Machine, outputs: Outputs | None) -> Checker:
+    """One that remembers what it finds beside the outputs, and discards their work if it must."""
+    if outputs is None:
+        return Checker(machine)
+    memory = Checkpoints(outputs.folder / HIDDEN / "checked", outputs.names)
+    return Checker(machine, memory, outputs.discard)
+
+
+@contextmanager
+def machine_for(settings: Settings) -> Iterator[Machine]:
+    with scheduler_at(settings.scheduler):
+        yield Machine.current(settings.memory, settings.workers, wait=not settings.dry_run)
 
 
 def locations(rows: Rows) -> list[Location | None]:
@@ -92,9 +89,3 @@ def file_in_folder(path: Any) -> tuple[Location, str]:
     return Location(
         target.parent.url, target.name.rstrip("/").rpartition("/")[0] or "."
     ), target.base
-
-
-@contextmanager
-def machine_for(given: dict[str, Any], settings: Settings) -> Iterator[Machine]:
-    with scheduler_at(settings.scheduler):
-        yield Machine.current(given.get("memory"), settings.workers, wait=not settings.dry_run)

@@ -6,27 +6,58 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from streampca.fitted.fit import Fit
+from streampca.sources.rows import Rows
 
 
 @dataclass(frozen=True)
 class Result:
-    """What a job did. All but `report` is what `--json` prints."""
+    """What a job did. All but `report` is what `--json` prints.
+
+    Attributes
+    ----------
+    job : str
+        Its name.
+    rows : int
+        Rows in the input.
+    rows_fitted, rows_scored : int
+        Rows newly added to the model; and newly projected, reconstructed or reported.
+    rows_skipped : int
+        Rows that were read, and left out as missing or for their gaps.
+    absent_chunks : int
+        Chunks that are not stored, and were read as the fill value.
+    features, components, variance_kept, solver, model_id
+        Of the model; `variance_kept` is a share of the training data's. None in a dry run.
+    mean_error, flagged_rows, failed_gates, report
+        From the report, if the job made one. `report` is the content of report.json.
+    outputs : tuple of str
+        The paths written; none if all was up to date.
+    plan : dict or None
+        The solver, blocks, passes and projected peak memory.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from streampca import jobs
+    >>> result = jobs.fit(np.eye(4), "model.npz", n_components=2)
+    >>> result.rows, result.components, result.passed
+    (4, 2, True)
+    """
 
     job: str
-    rows: int  # Rows in the input.
-    rows_fitted: int = 0  # Rows newly added to the model.
-    rows_scored: int = 0  # Rows newly projected, reconstructed or reported.
-    rows_skipped: int = 0  # Rows that were read, and left out as missing or for their gaps.
-    absent_chunks: int = 0  # Chunks that are not stored, and were read as the fill value.
+    rows: int
+    rows_fitted: int = 0
+    rows_scored: int = 0
+    rows_skipped: int = 0
+    absent_chunks: int = 0
     features: int | None = None
     components: int | None = None
-    variance_kept: float | None = None  # The share of the training data's variance.
+    variance_kept: float | None = None
     solver: str | None = None
     model_id: str | None = None
     mean_error: float | None = None
     flagged_rows: int | None = None
     failed_gates: tuple[str, ...] = ()
-    outputs: tuple[str, ...] = ()  # What was written; nothing if all was up to date.
+    outputs: tuple[str, ...] = ()
     plan: dict[str, Any] | None = None
     report: dict[str, Any] | None = field(default=None, repr=False)
 
@@ -52,3 +83,10 @@ class Result:
             report=report,
             **rest,
         )
+
+
+def counts_of(fit: Fit, earlier: Fit | None, rows: Rows) -> dict[str, int]:
+    """For a `Result`: what became of the rows that one fit has beyond an earlier one."""
+    read = fit.summary.n_rows - (earlier.summary.n_rows if earlier else 0)
+    used = max(fit.summary.n_used - (earlier.summary.n_used if earlier else 0), 0)
+    return {"rows_fitted": used, "rows_skipped": read - used, "absent_chunks": rows.receipt.filled}

@@ -8,39 +8,27 @@ from typing import Any
 
 import numpy as np
 
-from streampca.core.blocks import Block, joined
-from streampca.core.model import Model
-from streampca.core.products import in_pieces
-from streampca.core.scoring import Scorer, score_dtype
+from streampca.core import kernels
+from streampca.core.blocks import Block
+from streampca.core.scoring import Scorer, in_pieces, score_dtype
 from streampca.engine.machine import Machine
 from streampca.engine.partition import Partition, divide_for_output
-from streampca.engine.reduction import Runner
+from streampca.engine.reduction import Reduction, Runner
 from streampca.errors import InputError
 from streampca.fitted import record
 from streampca.fitted.checking import Checker
+from streampca.fitted.fit import Fit
 from streampca.fitted.limits import Limits
-from streampca.fitted.record import Record, Stretch
-from streampca.location import Location
+from streampca.fitted.record import Record
+from streampca.jobs.currency import kind_of, labels_of
 from streampca.report.statistics import PROFILE_POINTS, Gatherer, Statistics
-from streampca.sources import joining
-from streampca.sources.axes import Axes, Coordinate
-from streampca.sources.notes import notes_at
-from streampca.sources.opening import open_sources
+from streampca.sources.axes import Axes
 from streampca.sources.rows import Rows
 from streampca.storage import results
-from streampca.storage.archive import Kind
 from streampca.storage.checkpoints import digest
 from streampca.storage.outputs import Outputs
 
 ERROR_ARRAYS = ("squared_error", "t2")
-# Outputs store a digest of these fields of their labels.
-_LABELS = (
-    Kind.of("Axes", Axes, "shape dims coords named"),
-    Kind.of("Coordinate", Coordinate, "dims values attrs"),
-)
-_ROWS_COMPARED = 16
-# How far scores may differ, as a share of the largest, if they come from blocks of other sizes.
-_SCORE_ROUNDING = 1e-4
 
 
 @dataclass(frozen=True)
@@ -56,7 +44,7 @@ class _Work:
     def __call__(self, block: Block, start: int) -> tuple[Statistics | None, int]:
         parts = in_pieces(self._piece, self.scorer.model.components.shape, block, start)
         for name, target in self.targets.items():
-            whole = joined([values[name] for values, _ in parts], 0)
+            whole = kernels.join([values[name] for values, _ in parts], 0)
             target.write(self.first + start, whole)
         new = whole.reshape(len(whole), -1)[max(self.held - self.first - start, 0) :, 0]
         statistics = reduce(_merge_statistics, (statistics for _, statistics in parts))
@@ -84,56 +72,7 @@ def _merge(a: tuple[Statistics | None, int], b: tuple[Statistics | None, int]) -
 def plan_scoring(
     rows: Rows, machine: Machine, k: int, step: int | None = None
 ) -> tuple[Partition, tuple[int, ...]]:
-    return divide_for_output(rows, machine, (k, rows.shape[1]), 8 * k, step)
-
-
-def _kind(model: Model, rows: Rows) -> str:
-    """All that must be the same for new rows to belong in an existing output."""
-    samples = rows.samples
-    layout = (samples.dims, samples.shape[1:], sorted(samples.coords), score_dtype(rows.dtype).name)
-    return digest(model.id, model.missing, layout)
-
-
-def _labels(rows: Rows) -> str:
-    return digest(rows.samples, kinds=_LABELS)
-
-
-def held_in(location: Location, array: str, model: Model, rows: Rows, checker: Checker) -> Record:
-    """The first of `rows`, as far as a finished output holds them for this model."""
-    state = notes_at(location) or {}
-    if (
-        state.get("kind") != _kind(model, rows)
-        or array not in state["members"]
-        or not results.is_whole(location)
-    ):
-        return ()
-    held = tuple(Stretch(**each | {"opening": ()}) for each in state["record"] or ())
-    if not held or not rows.is_trackable or not record.is_prefix(held, rows):
-        return ()
-    checked = checker.verified(held, rows, forget=True)
-    return checked if len(checked) == len(held) else ()
-
-
-def agrees_with(location: Location, model: Model, rows: Rows) -> bool:
-    """For rows without a record: whether an output has as many scores, and the same first ones."""
-    if (notes_at(location) or {}).get("kind") != _kind(model, rows):
-        return False
-    stored = open_scores(location.url, model, slice(None))
-    count = min(rows.shape[0], _ROWS_COMPARED)
-    if stored.shape[0] != rows.shape[0]:
-        return False
-    with rows.placing_errors():
-        expected = Scorer(model).project(rows.read(0, 0, count))
-    slack = _SCORE_ROUNDING * np.abs(np.nan_to_num(expected)).max()
-    return np.allclose(stored.read(0, 0, count), expected, rtol=0, atol=slack, equal_nan=True)
-
-
-def is_current(location: Location, held: Record, rows: Rows) -> bool:
-    """Whether an output that holds these rows lacks neither a row nor a label."""
-    if record.size(held) < rows.shape[0]:
-        return False
-    labels = (notes_at(location) or {})["labels"]
-    return labels == _labels(rows)
+    return divide_for_output(rows, machine.for_rows(rows), (k, rows.shape[1]), 8 * k, step)
 
 
 @dataclass(frozen=True)
@@ -166,7 +105,7 @@ class Scoring:
 
 def score(
     rows: Rows,
-    model: Model,
+    fit: Fit,
     machine: Machine,
     outputs: Outputs,
     scores: str | None,
@@ -174,7 +113,8 @@ def score(
     held: Record = (),
 ) -> Scoring:
     """Write the groups named. The rows `held` are in the finished scores already."""
-    k, total, samples, kind = len(model.variances), rows.shape[0], rows.samples, _kind(model, rows)
+    model, machine = fit.model, machine.for_rows(rows)
+    k, total, samples, kind = len(model.variances), rows.shape[0], rows.samples, kind_of(fit, rows)
     chunks = results.chunks_of(outputs.folder / scores, "scores")[:-1] if scores and held else None
     partition, chunk = plan_scoring(rows, machine, k, int(np.prod(chunks)) if chunks else None)
     held = held if chunk == chunks else ()
@@ -196,7 +136,7 @@ def score(
     # Scores and errors are on the samples' map, but in other units.
     projection = samples.attrs.get("grid_mapping")
     attrs = {"grid_mapping": projection} if projection in samples.coords else {}
-    scorer, components = Scorer(model), Axes((k,), ("component",), {}, True)
+    scorer, components = Scorer(model, fit.options), Axes((k,), ("component",), {}, True)
     targets = {}
     if scores:
         dtype = score_dtype(rows.dtype)
@@ -210,7 +150,8 @@ def score(
     runner = Runner(todo, machine, outputs.checkpoints(scope) if scope else None)
     with todo.placing_errors():
         key = " ".join(group.attempt for group in groups)
-        statistics, skipped = runner.fold(partition, work, _merge, label="score", key=key)
+        statistics, skipped = runner.reduce(Reduction("score", work, _merge, key), partition)
+    assert statistics is not None
     if errors and not statistics.scored:
         raise InputError(
             f"Every row of {rows.name} is missing or has gaps, so there is nothing to report."
@@ -219,27 +160,8 @@ def score(
     counts = {"rows_scored": total - kept - skipped, "rows_skipped": skipped}
     return Scoring(
         groups,
-        notes={"kind": kind, "labels": _labels(rows)},
+        notes={"kind": kind, "labels": labels_of(rows)},
         record=None if new is None else record.extended(held, new, rows),
         statistics=statistics,
         counts=counts | {"absent_chunks": rows.receipt.filled},
     )
-
-
-def open_scores(path: Any, model: Model, span: slice) -> Rows:
-    """Scores as rows, if they can be this model's."""
-    source, *others = open_sources(path)
-    if others:
-        raise InputError(f"{source.name} is one of {len(others) + 1:,} files. Give one of scores.")
-    if source.model_id not in (None, model.id):
-        raise InputError(
-            f"{source.name} was made by model {source.model_id}, not by this one ({model.id}). "
-            "Give that model, or project the data again."
-        )
-    if source.shape[-1] != len(model.variances):
-        raise InputError(
-            f"{source.name} has {source.shape[-1]:,} values a row, but the model has "
-            f"{len(model.variances):,} components. Give scores that this model made."
-        )
-    rows = joining.for_new_model([source], tuple(range(len(source.shape) - 1)))
-    return joining.snapshot_of(rows, span)

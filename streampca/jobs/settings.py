@@ -1,11 +1,14 @@
-"""The settings of jobs, beyond the estimator's options, and which job takes which."""
+"""The settings of a run, beyond the options that define a model, and which job takes which."""
 
 from __future__ import annotations
 
+import inspect
 import math
 import re
+import textwrap
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, TypedDict, TypeVar
 
 from streampca.core.options import (
     UNWRITTEN,
@@ -26,6 +29,8 @@ class Settings:
     variable: str | None = option(None, "The array to use, where a source holds several.")
     unwritten: str = option("error", "What rows without a stored chunk mean.", UNWRITTEN)
     rows: Any = option(None, "Use only rows START:STOP, counted over all sources.")
+    latitude_weights: bool = option(False, "Weight the features by sqrt(cos(latitude)).")
+    memory: Any = option(None, "Peak memory of the whole process, such as 2GB.")
     workers: int | None = option(None, "Threads to use, at most. By default, all cores.")
     scheduler: str | None = option(None, "The address of a dask.distributed scheduler.")
     dry_run: bool = option(False, "Print the plan, and read and write nothing.")
@@ -54,9 +59,8 @@ class Settings:
     def span(self) -> slice:
         """`rows` as a slice. It may be one already, a pair, or text."""
         rows = self.rows
-        if isinstance(rows, str) and (
-            match := re.fullmatch(r"(-?\d+)?:(-?\d+)?", rows.replace("_", ""))
-        ):
+        match = re.fullmatch(r"(-?\d+)?:(-?\d+)?", str(rows).replace("_", ""))
+        if isinstance(rows, str) and match:
             rows = [int(end) if end else None for end in match.groups()]
         if isinstance(rows, list | tuple) and len(rows) == 2:
             rows = slice(*rows)
@@ -71,32 +75,124 @@ class Settings:
 
 FIELDS = {entry.name: entry for entry in (*fields(Options), *fields(Settings))}
 
-_OPTIONS = tuple(entry.name for entry in fields(Options))
-_READING = ("variable", "unwritten", "rows")
-_RUNNING = ("workers", "scheduler", "dry_run")
-_SCORING = ("sample_axes", "missing", "memory", *_READING, *_RUNNING)
-_GATES = ("confidence", "max_error", "max_flagged")
-TAKES = {
-    "run": (*_OPTIONS, *_READING, *_RUNNING, *_GATES),
-    "fit": (*_OPTIONS, *_READING, *_RUNNING, "confidence"),
-    "update": (*_OPTIONS, *_READING, *_RUNNING, "set_aside"),
-    "merge": ("n_components", "whiten", "memory", "confidence"),
-    "project": _SCORING,
-    "reconstruct": ("memory", "rows", *_RUNNING),
-    "report": (*_SCORING, *_GATES, "new_only"),
-    "info": ("sample_axes", "variable"),
-    "demo": (),
+
+# The keywords of each job. Editors and mypy read these, and so do the command line and `split`.
+
+
+class _Choosing(TypedDict, total=False):
+    n_components: int | float | str | None
+    whiten: bool
+
+
+class _Shaping(TypedDict, total=False):
+    center: bool
+    standardize: bool
+    solver: str
+    tol: float | None
+    columns: Any
+    feature_weights: Any
+    latitude_weights: bool
+    half_life: float | None
+    random_state: int | None
+
+
+class InfoKeywords(TypedDict, total=False):
+    sample_axes: Any
+    variable: str | None
+
+
+class ReconstructKeywords(TypedDict, total=False):
+    rows: str | slice | tuple[int | None, int | None] | None
+    memory: str | int | None
+    workers: int | None
+    scheduler: str | None
+    dry_run: bool
+
+
+class ProjectKeywords(InfoKeywords, ReconstructKeywords, total=False):
+    missing: str
+    unwritten: str
+
+
+class _Gates(TypedDict, total=False):
+    max_error: float | None
+    max_flagged: float | None
+
+
+class FitKeywords(_Choosing, _Shaping, ProjectKeywords, total=False):
+    confidence: float | None
+
+
+class UpdateKeywords(_Choosing, _Shaping, ProjectKeywords, total=False):
+    set_aside: bool
+
+
+class RunKeywords(FitKeywords, _Gates, total=False):
+    pass
+
+
+class MergeKeywords(_Choosing, total=False):
+    memory: str | int | None
+    confidence: float | None
+
+
+class ReportKeywords(ProjectKeywords, _Gates, total=False):
+    confidence: float | None
+    new_only: bool
+
+
+_KEYWORDS: dict[str, Any] = {
+    "run": RunKeywords,
+    "fit": FitKeywords,
+    "update": UpdateKeywords,
+    "merge": MergeKeywords,
+    "project": ProjectKeywords,
+    "reconstruct": ReconstructKeywords,
+    "report": ReportKeywords,
+    "info": InfoKeywords,
 }
+TAKES: dict[str, tuple[str, ...]] = {"demo": ()} | {
+    job: tuple(name for name in FIELDS if name in keywords.__annotations__)
+    for job, keywords in _KEYWORDS.items()
+}
+_OPTIONS = {entry.name for entry in fields(Options)}
+#: The share of variance that jobs keep, unless they are told otherwise.
+DEFAULT_SHARE = 0.95
+
+Job = TypeVar("Job", bound=Callable[..., Any])
 
 
-def split(job: str, given: dict[str, Any]) -> tuple[dict[str, Any], Settings]:
-    """The estimator's options among a job's keywords, checked, and the settings."""
+def with_keywords(job: Job) -> Job:
+    """Show a job's keywords to `help`: in its signature, and where its docstring has {keywords}."""
+    signature, names = inspect.signature(job), TAKES[job.__name__]
+    parameters = [each for each in signature.parameters.values() if each.kind != each.VAR_KEYWORD]
+    lines = []
+    for name in names:
+        entry, kind = FIELDS[name], _KEYWORDS[job.__name__].__annotations__[name].__forward_arg__
+        # Some defaults depend on the job, or are the model's own.
+        parameters.append(
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=..., annotation=kind)
+        )
+        choices = entry.metadata["choices"]
+        shown = "{" + ", ".join(map(repr, choices)) + "}" if choices else kind
+        lines += [f"{name} : {shown}, optional", f"    {entry.metadata['help']}"]
+    job.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    text = textwrap.indent("\n".join(lines), "    ").lstrip()
+    job.__doc__ = (job.__doc__ or "").replace("{keywords}", text)
+    return job
+
+
+def split(job: str, given: Mapping[str, Any]) -> tuple[dict[str, Any], Settings]:
+    """The model's options among a job's keywords, checked, and the settings."""
     if unknown := [name for name in given if name not in TAKES[job]]:
         raise InputError(
             f"{job} does not take {listed(unknown)}. It takes {', '.join(TAKES[job])}."
         )
     options = {name: value for name, value in given.items() if name in _OPTIONS}
+    settings = Settings(**{name: value for name, value in given.items() if name not in options})
+    if settings.latitude_weights:
+        if options.get("feature_weights") is not None:
+            raise InputError("Give `latitude_weights` or `feature_weights`, not both.")
+        options["feature_weights"] = "latitude"
     Options(**options)
-    return options, Settings(
-        **{name: value for name, value in given.items() if name not in options}
-    )
+    return options, settings

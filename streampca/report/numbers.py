@@ -81,7 +81,7 @@ def build(
         "worst_rows": _worst_rows(fit, rows, statistics),
         "worst_features": _worst_features(fit, statistics, rmse, mean_error * count),
         "model": {
-            "rows": fit.summary.used,
+            "rows": fit.summary.n_used,
             "solver": fit.solver,
             "precision": fit.summary.precision,
             "within_tolerance": fit.accurate,
@@ -109,8 +109,6 @@ def options_in_words(options: Options) -> dict[str, Any]:
     """The options that differ from the defaults, with long arrays only counted."""
     values = {}
     for name in options.differences(Options()):
-        if name == "memory":
-            continue
         value = getattr(options, name)
         is_long = isinstance(value, np.ndarray) and value.size > _LONGEST_OPTION
         values[name] = f"{value.size:,} values" if is_long else value
@@ -201,11 +199,15 @@ def _drift(fit: Fit, statistics: Statistics, mean_error: float, training: bool) 
     model = fit.model
     count = statistics.scored
     kept = statistics.score_squares.sum() / count
-    training_error = model.residual_variances[0] * fit.summary.freedom / model.weight
+    training_error = model.residual_variances[0] * fit.summary.degrees_of_freedom / model.weight
     shift = statistics.feature_sums / count
     if not model.center:
         shift = shift - (model.mean * model.scaling)[model.mask]
-    spread = fit.summary.squares @ fit.summary.scaling(fit.options) ** 2 / fit.summary.freedom
+    spread = (
+        fit.summary.diagonal
+        @ fit.summary.scaling(fit.options) ** 2
+        / fit.summary.degrees_of_freedom
+    )
     # Rounding is all there is to compare when the components explain everything.
     resolved = training_error > (_ROUNDING_MARGIN * model.floor) ** 2 * model.total_variance
     return {
@@ -213,7 +215,7 @@ def _drift(fit: Fit, statistics: Statistics, mean_error: float, training: bool) 
         "variance_retained": _ratio(kept, kept + mean_error),
         "training_variance_retained": model.variance_ratios.sum(),
         "error_ratio": mean_error / training_error if resolved else None,
-        "expected_error_ratio": 1.0 if training else model.optimism,
+        "expected_error_ratio": 1.0 if training else model.error_inflation,
     }
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from streampca.core.blocks import GOLDEN, Block
-from streampca.core.products import Scored
+from streampca.core.projection import Scored
 from streampca.core.scoring import Scorer
 
 WORST_ROWS = 20

@@ -23,7 +23,7 @@ def bind(options: Options, rows: Rows) -> Options:
     stored = (part.source.dtype for part in rows.parts)
     if options.tol is None and not fits_float32(rows.dtype) and all(map(fits_float32, stored)):
         # Packed integers decode to float64, but are no more precise for it.
-        options = replace(options, tol=options.tolerance(coarse=True)[0])
+        options = replace(options, tol=options.tolerance(fits_float32=True)[0])
     return options
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from streampca.core.options import UNWRITTEN
 from streampca.errors import InputError
+from streampca.location import Location
 from streampca.sources.base import Source
 from streampca.sources.choosing import NoSuchVariable, check_single
 from streampca.sources.paths import files_of, is_path
@@ -32,6 +33,18 @@ def open_source(
         Which array to take from a container that holds several.
     unwritten
         What rows without any stored chunk mean: an "error", the "fill" value, or "skip".
+
+    Returns
+    -------
+    Source or Sources
+        Something to pass as data. It holds no values.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> np.save("x.npy", np.zeros((100, 5)))
+    >>> open_source("x.npy").shape
+    (100, 5)
     """
     sources = open_sources(path, variable, unwritten)
     return sources[0] if len(sources) == 1 else Sources(sources)
@@ -54,6 +67,16 @@ def open_sources(
     sources = [_checked(_open(item, variable, usual)) for item in items]
     rule = None if unwritten == "error" else unwritten  # An opened source may have its own.
     return [each.as_asked(rule, each.chosen or variable is not None) for each in sources]
+
+
+def open_identity(identity: str, unwritten: str) -> Source:
+    """The source that a record names: a path, with the key of an array in it if it has several."""
+    place, variable = Location.of(identity), None
+    while not place.exists() and place.parent != place:
+        place, variable = place.parent, "/".join(filter(None, [place.base, variable]))
+    if variable is None or place.is_folder():  # A Zarr array has a path of its own.
+        place, variable = Location.of(identity), None
+    return open_path(place, variable).as_asked(unwritten, chosen=True)
 
 
 def _is_several(data: Any) -> bool:

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from streampca.core.blocks import Block, is_by_column, is_sparse, joined
+from streampca.core import kernels
+from streampca.core.blocks import Block, is_sparse
 from streampca.errors import InputError
 from streampca.sources.axes import Axes, boxes, is_vertical, sliced
 from streampca.sources.base import Box, Source, distinct
@@ -50,6 +51,10 @@ class Part:
         if dims:
             return tuple(dims[axis] for axis in axes)
         return (("row", "feature")[side],) if len(axes) == 1 else tuple(f"dim_{a}" for a in axes)
+
+    @property
+    def n_source_rows(self) -> int:
+        return math.prod(self.shape(0))
 
     @property
     def width(self) -> int:
@@ -156,10 +161,10 @@ class Part:
         columns = list(boxes(self.shape(1), features.start, features.stop))
         own = Receipt(receipt.tolerant)
         bands = [
-            joined([self._box(band, box, own) for box in columns], 1)
+            kernels.join([self._box(band, box, own) for box in columns], 1)
             for band in boxes(self.shape(0), first, last)
         ]
-        block = joined(bands, 0)
+        block = kernels.join(bands, 0)
         if not self.source.resident and self.source.lazy is None:
             self._sign(block, first, features.start, receipt)
             receipt.filled += own.filled
@@ -194,7 +199,8 @@ class Part:
             else:
                 checksum = Checksum.of_dense(values, low, column, width, order)
             receipt.add(self.key(start, stop), checksum)
-        for early in OPENING_ROWS if receipt.tolerant and not self.start else ():
+        # Only rows that get a record are read tolerantly, and only a record needs these.
+        for early in (self.start + offset for offset in OPENING_ROWS) if receipt.tolerant else ():
             if row <= early < end:
                 values = block[early - row : early - row + 1]
                 receipt.openings[self.key(early, early + 1)] = block_digest(values, 0, column)
@@ -215,9 +221,7 @@ class Part:
         """Whole rows of the source's own features, as rows of the model's."""
         if self.positions is None:
             return block
-        if is_sparse(block) or is_by_column(block):
-            return as_block(block[:, self.positions])
-        return block.take(self.positions, axis=1)
+        return as_block(kernels.of(block).take_columns(block, self.positions))
 
     def lazy(self, side: int, cuts: np.ndarray) -> Any:
         """The Dask array of a lazy source as a 2-D one, cut at `cuts` along one side only."""

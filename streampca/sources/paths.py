@@ -6,7 +6,7 @@ import glob
 import os
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeGuard
 
 from streampca.errors import InputError
 from streampca.location import Location, PathLike
@@ -17,7 +17,7 @@ from streampca.sources.notes import notes_at
 _LEFTOVERS = ("_SUCCESS", "_metadata", "_common_metadata", "_committed", "_started", "_temporary")
 
 
-def is_path(value: Any) -> bool:
+def is_path(value: Any) -> TypeGuard[PathLike]:
     return isinstance(value, str | os.PathLike)
 
 

@@ -13,9 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from streampca.core.blocks import Block, joined
-from streampca.core.missing import BadValue
+from streampca.core import kernels
+from streampca.core.blocks import Block
 from streampca.core.options import listed
+from streampca.core.prepare import BadValue
 from streampca.errors import InputError
 from streampca.sources.axes import Axes, concatenated
 from streampca.sources.base import distinct
@@ -150,7 +151,7 @@ class Rows:
         blocks = [part.read(inside, features, receipt) for part, inside in overlaps]
         if not blocks:
             return np.empty((0, self.shape[1]), self.dtype)
-        return joined(blocks, 0).astype(self.dtype, copy=False)
+        return kernels.join(blocks, 0).astype(self.dtype, copy=False)
 
     def lazy(self, side: int, cuts: np.ndarray) -> Any:
         """The same blocks as a 2-D Dask array, for sources that are Dask arrays."""

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, is_dataclass
 from functools import cache
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -26,11 +27,41 @@ class Kind:
 
     @classmethod
     def as_declared(cls, stored: type) -> Kind:
-        """For what no other release will read."""
-        return cls(stored.__name__, stored, {each.name: each.name for each in fields(stored)})
+        names = {each.name: each.name for each in fields(stored)}
+        return cls(f"{stored.__module__}:{stored.__qualname__}", stored, names)
 
 
-def write(file: Any, header: dict[str, Any], content: Any, kinds: Sequence[Kind]) -> None:
+class Kinds:
+    """The classes that a file may hold."""
+
+    def __init__(self, kinds: Sequence[Kind]) -> None:
+        self._by_class = {kind.cls: kind for kind in kinds}
+        self._by_name = {kind.name: kind for kind in kinds}
+
+    def of(self, cls: type) -> Kind:
+        return self._by_class[cls]
+
+    def named(self, name: str) -> Kind:
+        return self._by_name[name]
+
+
+class AsDeclared(Kinds):
+    """The results of passes, with whatever fields they have. No other release reads them."""
+
+    def __init__(self) -> None:
+        super().__init__(())
+
+    def of(self, cls: type) -> Kind:
+        return Kind.as_declared(cls)
+
+    def named(self, name: str) -> Kind:
+        module, _, cls = name.partition(":")
+        if not module.startswith(("streampca.core.", "streampca.report.", "streampca.sources.")):
+            raise KeyError(name)
+        return Kind.as_declared(getattr(import_module(module), cls))
+
+
+def write(file: Any, header: dict[str, Any], content: Any, kinds: Kinds) -> None:
     tree, arrays = encode(content, kinds)
     text = json.dumps(header | {"content": tree})
     np.savez(file, metadata=np.array(text), **arrays)
@@ -40,13 +71,13 @@ def read_header(archive: Any) -> dict[str, Any]:
     return json.loads(str(archive["metadata"]))
 
 
-def encode(content: Any, kinds: Sequence[Kind]) -> tuple[Any, dict[str, Any]]:
+def encode(content: Any, kinds: Kinds) -> tuple[Any, dict[str, Any]]:
     """The content as a JSON tree, and the arrays that the tree refers to."""
     arrays: dict[str, Any] = {}
-    return _encoded(content, "", {kind.cls: kind for kind in kinds}, arrays), arrays
+    return _encoded(content, "", kinds, arrays), arrays
 
 
-def _encoded(value: Any, path: str, kinds: dict[type, Kind], arrays: dict[str, Any]) -> Any:
+def _encoded(value: Any, path: str, kinds: Kinds, arrays: dict[str, Any]) -> Any:
     if isinstance(value, np.ndarray):
         return {"array": _key_for(value, path.lstrip("."), arrays)}
     if isinstance(value, list | tuple):
@@ -54,7 +85,8 @@ def _encoded(value: Any, path: str, kinds: dict[type, Kind], arrays: dict[str, A
     if isinstance(value, dict):
         items = {key: _encoded(item, f"{path}.{key}", kinds, arrays) for key, item in value.items()}
         return {"fields": items}
-    if kind := kinds.get(type(value)):
+    if is_dataclass(value):
+        kind = kinds.of(type(value))
         items = {key: getattr(value, attribute) for key, attribute in kind.attributes.items()}
         return {"type": kind.name} | _encoded(items, path, kinds, arrays)
     return value.item() if isinstance(value, np.generic) else value
@@ -71,12 +103,12 @@ def _key_for(array: np.ndarray, key: str, arrays: dict[str, Any]) -> str:
     return key
 
 
-def decode(tree: Any, archive: Any, kinds: Sequence[Kind]) -> Any:
+def decode(tree: Any, archive: Any, kinds: Kinds) -> Any:
     """Rebuild what `encode` took apart. Only the classes in `kinds` can be made."""
-    return _decoded(tree, cache(lambda key: archive[key]), {kind.name: kind for kind in kinds})
+    return _decoded(tree, cache(lambda key: archive[key]), kinds)
 
 
-def _decoded(node: Any, array: Any, kinds: dict[str, Kind]) -> Any:
+def _decoded(node: Any, array: Any, kinds: Kinds) -> Any:
     if isinstance(node, list):
         return tuple(_decoded(item, array, kinds) for item in node)
     if not isinstance(node, dict):
@@ -86,5 +118,5 @@ def _decoded(node: Any, array: Any, kinds: dict[str, Kind]) -> Any:
     items = {key: _decoded(item, array, kinds) for key, item in node["fields"].items()}
     if "type" not in node:
         return items
-    kind = kinds[node["type"]]
+    kind = kinds.named(node["type"])
     return kind.cls(**{attribute: items[key] for key, attribute in kind.attributes.items()})

@@ -3,27 +3,21 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from streampca.core.forms import Product
 from streampca.errors import is_outage
 from streampca.location import Location
-from streampca.report.statistics import Histogram, Statistics, Worst
-from streampca.sources.checksum import Checksum
-from streampca.sources.receipt import Receipt
-from streampca.storage import archive, schema
+from streampca.storage import archive
 from streampca.storage.files import replacing
 from streampca.version import __version__
 
-_IN_PROGRESS = (Product, Statistics, Histogram, Worst, Receipt, Checksum)
-_KINDS = (*schema.KINDS, *map(archive.Kind.as_declared, _IN_PROGRESS))
+_KINDS = archive.AsDeclared()
 
 
-def digest(*values: Any, kinds: Sequence[archive.Kind] = _KINDS) -> str:
+def digest(*values: Any, kinds: archive.Kinds = _KINDS) -> str:
     """A short name for some plain values, arrays and dataclasses."""
     tree, arrays = archive.encode(values, kinds)
     hashed = hashlib.sha256(repr(tree).encode())
@@ -37,12 +31,12 @@ class Checkpoints:
     """Named states in a folder. `scope` covers the options and the data, so others never match."""
 
     folder: Location
-    scope: str
+    scope: Any
 
-    def _file(self, key: str) -> Location:
+    def _file(self, key: Any) -> Location:
         return self.folder / f"{digest(__version__, self.scope, key)}.npz"
 
-    def load(self, key: str) -> Any:
+    def load(self, key: Any) -> Any:
         if not self._file(key).exists():
             return None
         try:
@@ -54,6 +48,6 @@ class Checkpoints:
                 raise
             return None  # A damaged checkpoint costs only the time to do its work again.
 
-    def save(self, key: str, state: Any) -> None:
+    def save(self, key: Any, state: Any) -> None:
         with replacing(self._file(key)) as file:
             archive.write(file, {}, state, _KINDS)

@@ -7,7 +7,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from streampca.core.forms import Spectrum
 from streampca.errors import InputError, is_outage
 from streampca.fitted.fit import Fit
 from streampca.location import Location
@@ -20,12 +19,11 @@ FORMAT = "streampca model"
 
 
 def save(fit: Fit, location: Location) -> None:
-    # The budget belongs to the machine that ran the fit, not to the model.
-    fit = replace(fit, options=replace(fit.options, memory=None))
-    form, components = fit.summary.form, fit.model.components
-    if isinstance(form, Spectrum) and form.vectors.shape == components.shape:
+    fit = fit.solved()
+    spectrum, components = fit.spectrum, fit.model.components
+    if spectrum is not None and spectrum.vectors.shape == components.shape:
         # They differ in their signs at most, so one array in the file serves for both.
-        fit = replace(fit, summary=replace(fit.summary, form=replace(form, vectors=components)))
+        fit = replace(fit, spectrum=replace(spectrum, vectors=components))
     header = {
         "format": FORMAT,
         "version": schema.VERSION,
@@ -33,7 +31,7 @@ def save(fit: Fit, location: Location) -> None:
         "id": fit.model.id,
     }
     with replacing(location) as file:
-        archive.write(file, header, fit, schema.KINDS)
+        archive.write(file, header, fit, schema.SCHEMA)
 
 
 def is_model(location: Location) -> bool:
@@ -72,10 +70,7 @@ def load(location: Location, *, to_apply: bool = False) -> Fit:
             header = archive.read_header(stored)
             version = header["version"]
             if version <= schema.VERSION:
-                schema.upgrade(header["content"], version)
-                if to_apply:
-                    header["content"]["fields"]["summary"]["fields"]["form"] = None
-                fit = archive.decode(header["content"], stored, schema.KINDS)
+                fit = schema.decode(header, stored, to_apply)
                 if fit.model.id != header["id"]:
                     raise ValueError("its arrays do not match its id")
                 return fit

@@ -27,7 +27,7 @@ from filelock import FileLock
 from streampca.errors import InputError, is_outage
 from streampca.location import Location
 from streampca.storage import files, places, results
-from streampca.storage.checkpoints import Checkpoints
+from streampca.storage.checkpoints import Checkpoints, digest
 from streampca.storage.inventory import METADATA, Inventory
 from streampca.storage.lease import Lease
 from streampca.storage.locks import HIDDEN, locked
@@ -49,12 +49,12 @@ class _GuardedCheckpoints(Checkpoints):
     lease: Lease
     groups: Sequence[results.Group]
 
-    def save(self, key: str, state: Any) -> None:
+    def save(self, key: Any, state: Any) -> None:
         self.lease.confirm()
         written = [group.flush() for group in self.groups]
         super().save(self._key(key), [written, state])
 
-    def load(self, key: str) -> Any:
+    def load(self, key: Any) -> Any:
         saved = super().load(self._key(key))
         if saved is None:
             return None
@@ -65,8 +65,8 @@ class _GuardedCheckpoints(Checkpoints):
                 return None
         return state
 
-    def _key(self, key: str) -> str:
-        return f"{key} with {len(self.groups)} groups"
+    def _key(self, key: Any) -> Any:
+        return key, len(self.groups)
 
 
 @dataclass(frozen=True)
@@ -93,11 +93,11 @@ class Outputs:
         # Whoever takes over the lease deletes this folder, which leaves a late commit no files.
         return self._work / "staged" / self.lease.holder
 
-    def checkpoints(self, scope: str) -> Checkpoints:
+    def checkpoints(self, scope: Any) -> Checkpoints:
         folder, first = self._work / "checkpoints", self.folder / self.names[0]
         if folder.local and files.kind(first):
             _make_as_private(folder, first)  # They hold much of what the output will hold.
-        return _GuardedCheckpoints(folder, scope, self.lease, self.groups)
+        return _GuardedCheckpoints(folder, digest(scope), self.lease, self.groups)
 
     def file(self, name: str) -> Location:
         """Where to write a file, with `replacing`."""

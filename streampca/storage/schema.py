@@ -6,28 +6,42 @@ a field, point its entry at the new name. To store something new, add it here an
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
-from streampca.core.forms import Factor, Scatter, Spectrum
+import numpy as np
+
+from streampca.core.filling import Fills
+from streampca.core.form import Spectrum
 from streampca.core.model import Model
 from streampca.core.options import Options
+from streampca.core.solvers import svd
+from streampca.core.solvers.covariance import Scatter
 from streampca.core.summary import Summary
-from streampca.fitted.fit import Fit, Layout
+from streampca.fitted.fit import Fit
+from streampca.fitted.layout import Layout
 from streampca.fitted.limits import Limits
 from streampca.fitted.record import Stretch
 from streampca.sources.axes import Axes, Coordinate
 from streampca.sources.formats import cf
+from streampca.storage import archive
 from streampca.storage.archive import Kind
 
 VERSION = 2
 
 KINDS = (
-    Kind.of("Fit", Fit, "options layout summary solver model limits record set_aside"),
+    Kind.of(
+        "Fit",
+        Fit,
+        "options layout summary solver spectrum limits record set_aside is_weighted "
+        "sample_weights merged_from",
+        model="solved_model",
+    ),
     Kind.of(
         "Options",
         Options,
         "n_components whiten center standardize solver tol missing sample_axes columns "
-        "feature_weights half_life memory random_state",
+        "feature_weights half_life random_state",
     ),
     Kind.of("Layout", Layout, "features sample_axes sample_dims variable"),
     Kind.of("Axes", Axes, "shape dims coords named variable attrs"),
@@ -35,31 +49,48 @@ KINDS = (
     Kind.of(
         "Summary",
         Summary,
-        "rows first used count weight origin offset squares seen rounding precision coarse "
-        "imputed form",
+        "weight origin offset form seen rounding precision fills",
+        rows="n_rows",
+        used="n_used",
+        count="n_samples",
+        first="first_row",
+        squares="diagonal",
+        coarse="fits_float32",
     ),
+    Kind.of("Fills", Fills, "weight mean scatter outdated"),
     Kind.of("Scatter", Scatter, "matrix"),
-    Kind.of("Factor", Factor, "rows rank dropped"),
-    Kind.of("Spectrum", Spectrum, "squares vectors errors"),
+    Kind.of("Factor", svd.Factor, "rows rank dropped uncertain"),
+    Kind.of("Spectrum", Spectrum, "vectors errors", squares="eigenvalues"),
     Kind.of(
         "Model",
         Model,
         "components variances variance_errors mean scaling weight total_variance "
-        "residual_variances optimism floor center whiten missing",
+        "residual_variances floor center whiten",
+        optimism="error_inflation",
     ),
     Kind.of("Limits", Limits, "squared_error t2 confidence method"),
     Kind.of("Stretch", Stretch, "source start stop listing content opening ctimes labels objects"),
 )
+SCHEMA = archive.Kinds(KINDS)
+
+# Version 1 did not count the gaps that it filled. They are taken to be half of all values.
+_SHARE_OF_GAPS = 0.5
 
 
-def upgrade(content: dict[str, Any], version: int) -> None:
-    """Bring the JSON content of a file of that version up to the present one."""
-    if version < 2:
-        _from_version_1(content["fields"])
+def decode(header: dict[str, Any], arrays: Any, to_apply: bool) -> Fit:
+    """From a file of any version. A fit that is only `to_apply` leaves the large arrays unread."""
+    content, is_version_1 = header["content"]["fields"], header["version"] < 2
+    summary = content["summary"]["fields"]
+    if is_version_1:
+        _upgrade_fields(content)
+    if to_apply:
+        summary["form"] = content["spectrum"] = content["sample_weights"] = None
+    fit = archive.decode(header["content"], arrays, SCHEMA)
+    return _upgrade_values(fit, summary["imputed"]) if is_version_1 else fit
 
 
-def _from_version_1(fit: dict[str, Any]) -> None:
-    layout = fit["layout"]["fields"]
+def _upgrade_fields(fit: dict[str, Any]) -> None:
+    layout, summary = fit["layout"]["fields"], fit["summary"]["fields"]
     features, variable = layout["features"]["fields"], layout["variable"]
     if not features["named"] or features["dims"] == ["feature"]:
         variable = None  # A plain array's name, or a table column's, says nothing of its values.
@@ -68,3 +99,24 @@ def _from_version_1(fit: dict[str, Any]) -> None:
     features |= {"variable": variable, "attrs": {"fields": {}}}
     for stretch in [*(fit["record"] or ()), *fit["set_aside"]]:
         stretch["fields"] |= {"ctimes": None, "labels": None, "objects": None}
+    is_weighted = summary["count"] != summary["used"]
+    fit |= {"spectrum": None, "is_weighted": is_weighted, "sample_weights": None, "merged_from": []}
+    summary["fills"] = None
+    if summary["form"]["type"] == "Factor":
+        summary["form"]["fields"]["uncertain"] = 0.0
+    if summary["form"]["type"] == "Spectrum":
+        fit["spectrum"], summary["form"] = summary["form"], None
+
+
+def _upgrade_values(fit: Fit, has_filled_gaps: bool) -> Fit:
+    summary = fit.summary
+    if has_filled_gaps:
+        gaps = _SHARE_OF_GAPS * summary.weight * summary.seen
+        summary = replace(summary, fills=Fills.of(gaps, summary.mean))
+    if (
+        fit.spectrum is not None
+    ):  # A wide fit kept only its components, from which a factor follows.
+        tol, _ = fit.options.tolerance(summary.fits_float32)
+        residual = np.sqrt(tol) if fit.solver == "krylov" else tol
+        summary = svd.from_spectrum(summary, fit.options, fit.spectrum, residual)
+    return replace(fit, summary=summary)

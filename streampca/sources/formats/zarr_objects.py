@@ -8,15 +8,16 @@ from __future__ import annotations
 import asyncio
 import os
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Coroutine, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Protocol
 
+import zarr
 from zarr.abc.store import RangeByteRequest, SuffixByteRequest
 from zarr.buffer import cpu, default_buffer_prototype
-from zarr.core.sync import sync
-from zarr.storage import ZipStore
+from zarr.storage import MemoryStore, ZipStore
 
 from streampca.location import Location, Version
 from streampca.sources.base import file_bytes
@@ -39,6 +40,26 @@ class Objects(Protocol):
 
     def fetch(self, requests: Sequence[Request], with_tags: bool) -> Iterator[Reply]:
         """`with_tags` asks for full versions, as of the end of each read, at a request more."""
+
+
+class _Empty(MemoryStore):
+    """A store that notes the event loop on which zarr calls it."""
+
+    async def get(self, *_: Any, **__: Any) -> None:  # type: ignore[override]
+        self.loop = asyncio.get_running_loop()
+
+
+@lru_cache(maxsize=1)
+def _loop_of_zarr(process: int) -> asyncio.AbstractEventLoop:
+    store = _Empty(read_only=True)
+    with suppress(FileNotFoundError):
+        zarr.open_array(store, mode="r", zarr_format=3)
+    return store.loop
+
+
+def _run(coroutine: Coroutine[Any, Any, Any]) -> Any:
+    """On zarr's own event loop, to which the connections of its stores are tied."""
+    return asyncio.run_coroutine_threadsafe(coroutine, _loop_of_zarr(os.getpid())).result()
 
 
 def _span(wanted: tuple[int, int] | None, size: int) -> tuple[int, int]:
@@ -91,7 +112,7 @@ class Store:
         async def keys() -> list[str]:
             return [key async for key in store.list_prefix(prefix) if key.startswith(prefix)]
 
-        return ((key[len(prefix) :], Version(None, 0, "")) for key in sync(keys()))
+        return ((key[len(prefix) :], Version(None, 0, "")) for key in _run(keys()))
 
     def fetch(self, requests: Sequence[Request], with_tags: bool) -> Iterator[Reply]:
         async def fetch_all(some: Sequence[Request]) -> list[Any]:
@@ -100,7 +121,7 @@ class Store:
         place = self.location
         for first in range(0, len(requests), _REQUESTS_AT_ONCE):
             some = requests[first : first + _REQUESTS_AT_ONCE]
-            for (key, wanted), data in zip(some, sync(fetch_all(some)), strict=True):
+            for (key, wanted), data in zip(some, _run(fetch_all(some)), strict=True):
                 if data is None:
                     yield None
                     continue

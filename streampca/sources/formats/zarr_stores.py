@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import zarr
+from zarr.abc.store import Store
 from zarr.storage import FsspecStore, LocalStore, MemoryStore, StorePath, WrapperStore
 
 from streampca.errors import InputError, is_outage
@@ -51,7 +52,7 @@ def open_zip(location: Location) -> Any:
 def locate(node: Any) -> Location | None:
     store = node.store
     while isinstance(store, WrapperStore):
-        store = store._store
+        store = next(inner for inner in vars(store).values() if isinstance(inner, Store))
     if isinstance(store, LocalStore):
         return Location.of(store.root / node.path)
     if isinstance(store, FsspecStore) and not store.fs.storage_options.keys() - {"asynchronous"}:

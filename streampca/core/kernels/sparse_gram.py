@@ -1,4 +1,4 @@
-"""Products of CSR blocks, which are never densified as a whole."""
+"""`block.T @ block` for a CSR block, compiled by Numba if that is installed."""
 
 from __future__ import annotations
 
@@ -11,22 +11,11 @@ from streampca.core.blocks import Block
 
 # Below this many multiplications, loading Numba costs more than it saves.
 _WORTH_COMPILING = 2e7
-
-
-def shifted(block: Block, mean: np.ndarray) -> tuple[Block, np.ndarray]:
-    """Subtract `mean` from the fully stored columns, in float64; return the shift applied.
-
-    Only those can have a mean that dwarfs their spread, and shifting them costs no sparsity.
-    """
-    full = np.bincount(block.indices, minlength=block.shape[1]) == block.shape[0]
-    shift = np.where(full, mean, 0.0)
-    data = block.data - shift[block.indices] if shift.any() else block.data.astype(np.float64)
-    return with_data(block, data), shift
-
-
-def with_data(block: Block, data: np.ndarray) -> Block:
-    """The same pattern with other values."""
-    return type(block)((data, block.indices, block.indptr), shape=block.shape)
+# Stored values in a tile: with their indices, they fill a core's cache.
+_TILE_ENTRIES = 250_000
+_FEWEST_TILE_ROWS = 64
+# Columns mirrored at a time, which are two cache lines of a row.
+_MIRRORED = 16
 
 
 def gram(block: Block) -> np.ndarray:
@@ -54,7 +43,7 @@ def _compiled() -> Any:
 def _gram(indptr: np.ndarray, indices: np.ndarray, data: np.ndarray, out: np.ndarray) -> None:
     """Walk each tile column by column, so that one row of `out` stays in cache."""
     rows, width = len(indptr) - 1, len(out)
-    tile = max(64, 250_000 * rows // max(len(data), 1))
+    tile = max(_FEWEST_TILE_ROWS, _TILE_ENTRIES * rows // max(len(data), 1))
     for first in range(0, rows, tile):
         last = min(first + tile, rows)
         # A counting sort lists the tile's entries by column, each with the end of its row.
@@ -73,7 +62,7 @@ def _gram(indptr: np.ndarray, indices: np.ndarray, data: np.ndarray, out: np.nda
             value, target = data[start], out[indices[start]]
             for entry in range(start, stop):
                 target[indices[entry]] += value * data[entry]
-    for corner in range(0, width, 16):
+    for corner in range(0, width, _MIRRORED):
         for j in range(corner, width):
-            for i in range(corner, min(corner + 16, j)):
+            for i in range(corner, min(corner + _MIRRORED, j)):
                 out[j, i] = out[i, j]

@@ -1,0 +1,93 @@
+"""The arithmetic on blocks. Each kind of block has one file, with the functions of `Kernels`.
+
+The rest of the core asks `of(block)` for them, and never what kind a block is.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+
+from streampca.core.blocks import Block
+from streampca.core.kernels import dense, sparse
+
+if TYPE_CHECKING:
+    from streampca.core.projection import Projection, Scored
+
+
+class Kernels(Protocol):
+    """What a kind of block provides. Results are small NumPy arrays unless they are blocks."""
+
+    def holds(self, block: Block) -> bool:
+        """Whether a block is of this kind."""
+
+    def to_dense(self, block: Block) -> np.ndarray: ...
+    def join(self, blocks: Sequence[Block], axis: int) -> Block: ...
+    def copy(self, block: Block) -> Block: ...
+    def take_rows(self, block: Block, keep: np.ndarray) -> Block: ...
+    def take_columns(self, block: Block, columns: np.ndarray) -> Block: ...
+
+    def stored_values(self, block: Block) -> np.ndarray:
+        """All values that may not be 0, in any order."""
+
+    def find_gaps(self, block: Block) -> Block:
+        """A block of this kind that is True at NaN and at inf."""
+
+    def find_infinity(self, block: Block, gaps: Block) -> tuple[int, int] | None:
+        """The row and column of an inf, if there is one."""
+
+    def fill(self, block: Block, gaps: Block, values: np.ndarray) -> Block:
+        """A copy with each gap replaced by its column's value."""
+
+    def is_one_tile(self, block: Block) -> bool:
+        """Whether its products are fastest when it is not cut."""
+
+    def shifted_tiles(
+        self, block: Block, shift: np.ndarray, precision: Any, rows: int
+    ) -> tuple[np.ndarray, Iterator[tuple[slice, Block]]]:
+        """The shift as far as it can be applied, and `(span, block[span] - shift)` for each tile.
+
+        The caller may write to a tile, but must not keep it.
+        """
+
+    def scale_rows(self, tile: Block, factors: np.ndarray) -> None: ...
+
+    def gram(self, tile: Block) -> np.ndarray:
+        """`tile.T @ tile`."""
+
+    def column_squares(self, tile: Block) -> np.ndarray: ...
+
+    def precision_for(self, block: Block) -> type:
+        """The cheapest dtype in which to score it without losing its own digits."""
+
+    def project(self, block: Block, projection: Projection) -> np.ndarray:
+        """The scores, not whitened."""
+
+    def score(self, block: Block, projection: Projection) -> Scored:
+        """The scores and the errors, the fastest way."""
+
+
+_KINDS: tuple[Kernels, ...] = (dense, sparse)
+
+
+def of(block: Block) -> Kernels:
+    for kind in _KINDS:
+        if kind.holds(block):
+            return kind
+    raise TypeError(f"There are no kernels for a {type(block).__name__}.")
+
+
+def to_dense(block: Block) -> np.ndarray:
+    return of(block).to_dense(block)
+
+
+def join(blocks: Sequence[Block], axis: int) -> Block:
+    """Blocks of different kinds are joined as dense ones."""
+    if len(blocks) == 1:
+        return blocks[0]
+    kind = of(blocks[0])
+    if all(map(kind.holds, blocks)):
+        return kind.join(blocks, axis)
+    return dense.join([to_dense(block) for block in blocks], axis)

@@ -1,0 +1,189 @@
+"""The `covariance` solver: sum the d x d scatter matrix in one pass, and take its eigenpairs.
+
+It is the fastest for tall data. It squares the spectrum, so it cannot resolve a very steep one.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from streampca.core import kernels, linalg
+from streampca.core.accuracy import within_tolerance
+from streampca.core.blocks import GOLDEN, Block, tile_rows
+from streampca.core.form import Count, Form, Spectrum
+from streampca.core.options import Options
+from streampca.core.shifting import ROUNDING, Shifted, Sums
+from streampca.core.solvers import (
+    EIGEN_COST,
+    FLOAT64_BYTES,
+    Attempt,
+    Needs,
+    Passes,
+    Problem,
+    Solution,
+)
+from streampca.core.solvers.svd import Factor
+from streampca.core.spectrum import rough_spectrum
+from streampca.core.summary import Summary
+from streampca.core.threads import one_blas_thread
+
+# A tile or a block has at least this many rows for each column, so that adding up its d x d
+# product costs little beside computing it. Sparse products are faster, and need more.
+_ROWS_PER_COLUMN, _SPARSE_ROWS_PER_COLUMN = 4, 16
+# Values in a piece, and its fewest rows: enough to repay finding its shift and merging it.
+_PIECE_VALUES, _NARROW_PIECE_VALUES, _PIECE_ROWS = 2**23, 2**19, 2**15
+_NARROW = 256
+# The rows of a sample, for each component, within these limits.
+_SAMPLED_PER_COMPONENT, _FEWEST_SAMPLED, _MOST_SAMPLED = 4, 256, 1024
+# A sample of the fewest rows costs about as much as a pass over this many values.
+_WORTH_SAMPLING = 2**22
+# A sample's spectrum is rough, so it is held against this many times the rounding expected.
+_CAUTION = 1.5
+
+
+@dataclass(frozen=True)
+class Scatter(Form):
+    """The scatter itself."""
+
+    matrix: np.ndarray
+    solver = "covariance"
+
+    def plus(self, decay: float, other: Scatter, row: np.ndarray) -> Scatter:
+        return Scatter(linalg.with_outer(other.matrix, row, row, self.matrix, decay))
+
+    def zero(self) -> Scatter:
+        return Scatter(np.zeros_like(self.matrix))
+
+    def eigenpairs(
+        self, live: np.ndarray, scaling: np.ndarray, mean_row: np.ndarray | None, count: Count
+    ) -> Spectrum:
+        matrix = self.matrix if live.all() else self.matrix[np.ix_(live, live)]
+        if (scaling != 1).any():
+            matrix = matrix * scaling
+            matrix *= scaling[:, None]
+        if mean_row is not None:
+            matrix = matrix + np.outer(mean_row, mean_row)
+        eigenvalues, vectors = linalg.eigen(matrix, count)
+        errors = np.full(len(vectors), linalg.EIGEN_ERROR * eigenvalues[0])
+        return Spectrum(eigenvalues, vectors, errors)
+
+    def reordered(self, order: np.ndarray) -> Scatter:
+        return Scatter(self.matrix[np.ix_(order, order)])
+
+    def as_factor(self) -> tuple[Form, np.ndarray]:
+        rows, rounding = linalg.matrix_root(self.matrix)
+        return Factor.of(rows), rounding
+
+    def as_matrix(self) -> np.ndarray:
+        return self.matrix
+
+
+def as_scatter(summary: Summary) -> Summary:
+    """The same summary in this solver's form, unless part of its scatter is lost."""
+    if summary.form is None or isinstance(summary.form, Scatter):
+        return summary
+    matrix = summary.form.as_matrix()
+    if matrix is None:
+        return summary
+    rounding = summary.rounding + ROUNDING["float64"] * matrix.diagonal()
+    return replace(summary, form=Scatter(matrix), rounding=rounding)
+
+
+@dataclass(frozen=True)
+class Gram:
+    """The method: each shifted tile times itself."""
+
+    precision: str = "float64"
+
+    @property
+    def rounding(self) -> float:
+        return ROUNDING[self.precision]
+
+    def piece_rows(self, block: Block) -> int:
+        n_rows, width = block.shape
+        return n_rows if kernels.of(block).is_one_tile(block) else _piece_rows(width)
+
+    def sums(
+        self,
+        block: Block,
+        weights: np.ndarray | None,
+        shift: np.ndarray,
+        spread: np.ndarray,
+        first_row: int,
+    ) -> Sums:
+        # Repeating data would round the same way in every piece. A shift that varies with the
+        # position makes those errors independent, so that they grow as a square root.
+        shift = shift + spread * (first_row * GOLDEN % 1 - 0.5) / 4
+        rows = Shifted(block, weights, shift, self.precision, _tile_rows(block.shape[1]))
+        products = (kernels.of(tile).gram(tile) for tile, _ in rows)
+        gram = next(products)
+        for product in products:
+            gram = np.add(gram, product, dtype=np.float64)
+        # About the mean, the scatter is less by weight * outer(offset, offset).
+        root = rows.offset * np.sqrt(rows.weight)
+        form = Scatter(linalg.with_outer(gram, -root, root))
+        return Sums(rows.shift, rows.offset, gram.diagonal().astype(np.float64), form)
+
+
+def _piece_rows(width: int) -> int:
+    if width > _NARROW:
+        return max(_PIECE_VALUES // width, 2 * _ROWS_PER_COLUMN * width)
+    return max(_NARROW_PIECE_VALUES // width, _PIECE_ROWS)
+
+
+def _tile_rows(width: int) -> int:
+    return max(tile_rows(width), _ROWS_PER_COLUMN * width)
+
+
+def attempts(problem: Problem) -> list[Attempt]:
+    if problem.prior is not None and not isinstance(problem.prior.form, Scatter):
+        return []
+    n_rows, width = problem.n_rows, problem.width
+    scatter = FLOAT64_BYTES * width**2
+    tile = FLOAT64_BYTES * width * min(n_rows, _piece_rows(width), _tile_rows(width))
+    per_column = _ROWS_PER_COLUMN if problem.density is None else _SPARSE_ROWS_PER_COLUMN
+    needs = Needs(
+        result=scatter,
+        scratch=tile + 4 * scatter,  # A tile's product, their sum, a piece's scatter, a merge's.
+        after=6 * scatter,  # The scatter scaled, its tridiagonal form, and the vectors' work space.
+        worthwhile_rows=per_column * width,
+    )
+    products, eigenpairs = n_rows * (width * problem.work_share) ** 2, EIGEN_COST * width**3
+    found = [Attempt("covariance", 2 * products + eigenpairs, needs)]
+    if problem.may_use_float32 and _is_worth_sampling(problem):
+        found.insert(0, Attempt("covariance", products + eigenpairs, needs, "float32"))
+    return found
+
+
+def _sample_rows(options: Options) -> int:
+    wanted = _SAMPLED_PER_COMPONENT * (options.count or _MOST_SAMPLED)
+    return min(max(wanted, _FEWEST_SAMPLED), _MOST_SAMPLED)
+
+
+def _is_worth_sampling(problem: Problem) -> bool:
+    """For small or sparse data, a pass too many costs less than a sample."""
+    rank = min(_sample_rows(problem.options), problem.n_rows, problem.width)
+    least = _WORTH_SAMPLING * max(rank / _FEWEST_SAMPLED, 1) ** 2
+    return problem.density is None and problem.n_rows * problem.width >= least
+
+
+def would_miss(passes: Passes, attempt: Attempt, problem: Problem) -> bool:
+    """Whether a sample's spectrum, with the rounding of the whole pass, misses the tolerance."""
+    if not _is_worth_sampling(problem):
+        return False
+    options = problem.options
+    sample = passes.sample(_sample_rows(options))
+    if attempt.precision == "float64" and sample.fits_float32:
+        return False  # A float64 scatter nearly always reaches float32's floor.
+    pieces = max(passes.n_blocks, problem.n_rows / _piece_rows(problem.width))
+    rounding = _CAUTION * ROUNDING[attempt.precision] / np.sqrt(pieces) * sample.diagonal
+    rounded = replace(sample, rounding=rounding, precision=attempt.precision)
+    with one_blas_thread:  # Waking more threads takes longer than this work.
+        rough = rough_spectrum(rounded, options, options.share or options.count or sample.width)
+    return rough is not None and not within_tolerance(rough, rounded, options)
+
+
+def solve(passes: Passes, attempt: Attempt, options: Options) -> Solution:
+    return Solution(passes.summary(Gram(attempt.precision)))

@@ -1,0 +1,302 @@
+"""The `krylov` solver: the leading components of wide data, by block Krylov iteration.
+
+Each pass multiplies a few probe rows by the scatter, without ever forming it.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from streampca.core import kernels, linalg
+from streampca.core.accuracy import allowed_errors
+from streampca.core.blocks import Block
+from streampca.core.counting import check_solvable, component_count
+from streampca.core.form import Form, Spectrum
+from streampca.core.options import Options
+from streampca.core.shifting import ROUNDING, Shifted, Sums
+from streampca.core.solvers import (
+    COPY_COST,
+    FLOAT64_BYTES,
+    Attempt,
+    Needs,
+    Passes,
+    Problem,
+    Solution,
+    svd,
+)
+from streampca.core.solvers.krylov_basis import Basis, Ritz
+from streampca.core.spectrum import rough_spectrum
+from streampca.core.summary import Summary
+from streampca.errors import InputError
+
+log = logging.getLogger("streampca")
+
+MAX_PASSES = 100
+# A direction that the start lacks needs this many products to show itself.
+_MIN_PASSES = 3
+_EXPECTED_PASSES = 5
+# Below this many rows or features, nothing beats a direct solver.
+_NARROW = 256
+# Probe rows beyond k, at least. They widen the gap that convergence feeds on.
+_SPARE_PROBES = 20
+# BLAS is fastest when the probe rows are a multiple of this.
+_BLAS_MULTIPLE = 16
+# Probe rows that start at random, to reach whatever the rough components miss.
+_RANDOM_PROBES = 8
+# The components to start with, if a share is wanted.
+_FIRST_GUESS = 64
+# The rows of the sample that gives the start: for each probe row, and at least.
+_SAMPLED_PER_PROBE, _FEWEST_SAMPLED = 8, 512
+# Rows of the basis: in probes, the least and the most; and the most for a share of variance.
+_FEWEST_PROBES_HELD, _MOST_PROBES_HELD, _MOST_ROWS_FOR_A_SHARE = 3, 12, 4000
+# Bytes for each value of the basis: itself, its product, and room to restart.
+_BASIS_BYTES = 20
+# Rows of a piece: 8 MB of float32 and at least 256 rows, but within 64 MB and 8,192 rows.
+_PIECE_VALUES, _PIECE_ROWS, _MOST_PIECE_VALUES, _MOST_PIECE_ROWS = 2**21, 256, 2**24, 8192
+_FEWEST_PIECE_ROWS = 32
+# Costs in a pass: for each value and probe row, and for each value of the basis and probe row.
+_PRODUCT_COST, _BASIS_COST = 5, 150
+# The scaling of a pass counts as the expected one if it is within this share.
+_SAME_SCALING = 1e-4
+
+
+class Outgrown(InputError):
+    """The share of variance needs more components than the basis may hold."""
+
+
+@dataclass(frozen=True)
+class Product(Form):
+    """`probe @ S`. It lasts for one pass."""
+
+    probe: np.ndarray
+    values: np.ndarray
+
+    def plus(self, decay: float, other: Product, row: np.ndarray) -> Product:
+        left = self.probe @ row.astype(self.probe.dtype, copy=False)
+        return Product(self.probe, linalg.with_outer(other.values, left, row, self.values, decay))
+
+    def zero(self) -> Product:
+        return Product(self.probe, np.zeros_like(self.values))
+
+
+@dataclass(frozen=True)
+class Probe:
+    """The method: `(tile @ probe.T).T @ tile`, which never forms anything d x d."""
+
+    probe: np.ndarray
+    precision: str = "float64"
+
+    @property
+    def rounding(self) -> float:
+        return ROUNDING[self.precision]
+
+    def piece_rows(self, block: Block) -> int:
+        n_rows, width = block.shape
+        return n_rows if kernels.of(block).is_one_tile(block) else _piece_rows(width)
+
+    def sums(
+        self,
+        block: Block,
+        weights: np.ndarray | None,
+        shift: np.ndarray,
+        spread: np.ndarray,
+        first_row: int,
+    ) -> Sums:
+        rows = Shifted(block, weights, shift, self.precision, block.shape[0])
+        [(tile, roots)] = rows
+        scores = tile @ self.probe.T.astype(tile.dtype, copy=False)
+        # Centring the narrow middle factor centres the whole. A sparse tile is not shifted, so
+        # what rounding leaves of its mean is taken out too.
+        for _ in range(2 if kernels.of(tile).is_one_tile(tile) else 1):
+            scores -= np.outer(roots, roots @ scores / (rows.weight or 1))
+        squares = kernels.of(tile).column_squares(tile)
+        # No entry of the product exceeds the sum of the squares, so this tells if it overflows.
+        if not squares.sum() < np.finfo(tile.dtype).max / 16:
+            squares = squares * np.inf
+        return Sums(rows.shift, rows.offset, squares, Product(self.probe, scores.T @ tile))
+
+
+def _piece_rows(width: int) -> int:
+    wanted = max(_PIECE_VALUES // width, _PIECE_ROWS)
+    affordable = max(_MOST_PIECE_VALUES // width, _FEWEST_PIECE_ROWS)
+    return min(wanted, affordable, _MOST_PIECE_ROWS)
+
+
+def probe_count(n_components: int) -> int:
+    wanted = n_components + max(n_components // 2, _SPARE_PROBES)
+    return -(-wanted // _BLAS_MULTIPLE) * _BLAS_MULTIPLE
+
+
+def attempts(problem: Problem) -> list[Attempt]:
+    options, n_rows, width = problem.options, problem.n_rows, problem.width
+    is_named = options.solver == "krylov"
+    if problem.prior is not None:
+        return []
+    if is_named and not options.wants_leading:
+        raise InputError("`solver='krylov'` needs `n_components` as a count or a share.")
+    if not is_named and (not options.wants_leading or min(n_rows, width) <= _NARROW):
+        return []
+    probes = probe_count(problem.n_components)
+    # A larger basis saves passes, so it gets a quarter of the memory that is to spare.
+    fewest = _FEWEST_PROBES_HELD * probes
+    most = min(_MOST_PROBES_HELD * probes if options.count else _MOST_ROWS_FOR_A_SHARE, width)
+    capacity = max(min(fewest + problem.spare_bytes // 4 // (_BASIS_BYTES * width), most), fewest)
+
+    product = FLOAT64_BYTES * width * probes
+    piece_rows = min(n_rows, _piece_rows(width))
+    tile = FLOAT64_BYTES * width * piece_rows if problem.density is None else 0
+    needs = Needs(
+        result=product,
+        scratch=tile + 2 * product,  # A piece's product, and a merge's.
+        # The probe as computed and as sent, its product, and the residuals.
+        shared=_BASIS_BYTES * width * min(capacity, width) + 4 * product,
+        worthwhile_rows=piece_rows,
+    )
+    precision, price = ("float32", 1) if problem.may_use_float32 else ("float64", 2)
+    products = n_rows * width * problem.work_share * (_PRODUCT_COST * probes * price + COPY_COST)
+    cost = _EXPECTED_PASSES * (products + _BASIS_COST * width * probes**2)
+    return [Attempt("krylov", cost, needs, precision, _EXPECTED_PASSES, capacity, keeps_all=False)]
+
+
+def would_miss(passes: Passes, attempt: Attempt, problem: Problem) -> bool:
+    return False
+
+
+def solve(passes: Passes, attempt: Attempt, options: Options) -> Solution:
+    capacity, probes = attempt.rank or 0, probe_count(options.count or _FIRST_GUESS)
+    sample = passes.sample(min(max(_SAMPLED_PER_PROBE * probes, _FEWEST_SAMPLED), capacity))
+    start = passes.start
+    if start is None:
+        rough = rough_spectrum(sample, options, probes)
+        start = np.zeros((0, sample.width)) if rough is None else rough.vectors
+    scaling = sample.scaling(options) if sample.n_used > 1 else np.ones(sample.width)
+    return iterate(passes.summary, start, scaling, attempt.precision, capacity, options)
+
+
+def iterate(
+    multiply: Callable[[Probe], Summary],
+    start: np.ndarray,
+    scaling: np.ndarray,
+    precision: str,
+    capacity: int,
+    options: Options,
+) -> Solution:
+    """Iterate until the tolerance or the pass limit is reached.
+
+    `multiply` makes one pass over the data. `start` holds rough components, `scaling` is a guess
+    at the summary's, and the basis never exceeds `capacity` rows.
+    """
+    random, width = np.random.default_rng(options.random_state or 0), len(scaling)
+    probes = probe_count(options.count or max(len(start), 1))
+    start = start[: probes - _RANDOM_PROBES]
+    directions = np.vstack([start, random.standard_normal((probes - len(start), width))])
+    basis = Basis(min(capacity, width), width, random)
+    for number in range(1, MAX_PASSES + 1):
+        directions = basis.new_directions(directions, scaling > 0)
+        summary, images = _product(multiply, directions, scaling, precision, options)
+        actual = summary.scaling(options)
+        if not np.allclose(scaling, actual, rtol=_SAME_SCALING, atol=0):
+            # Every product must be of one matrix. This pass still served as a power step.
+            directions, scaling = images * actual, actual
+            basis.clear()
+            continue
+        if not scaling.any():
+            return _of_constant_data(summary, options)
+        basis.extend(directions, images * scaling)
+
+        room = int((scaling > 0).sum())
+        ritz = basis.ritz_pairs(precision, options.count or probes)
+        k = min(component_count(ritz.values[:probes], summary, options), room)
+        probes = min(max(probes, probe_count(min(k, 2 * probes))), room)  # For a share, k grows.
+        if 2 * probes > capacity < room:
+            raise Outgrown(
+                f"`n_components={options.n_components!r}` needs over {min(k, len(ritz.values))} "
+                "components, more than fit in `memory`. Give a count, a lower share or more memory."
+            )
+        ritz = ritz.leading(probes)
+        k = min(component_count(ritz.values, summary, options), room)
+        directions = basis.residuals(ritz)
+        norms = np.sqrt(np.einsum("ij,ij->i", directions, directions))
+        errors, allowed = ritz.errors(norms), allowed_errors(ritz.values, summary, options)[:k]
+        converged = _have_converged(ritz.values, norms, summary, options)[:k]
+        log.info("After pass %d, %d of %d components have converged.", number, converged.sum(), k)
+        done = k <= len(ritz.values) and converged.all() and (errors[:k] <= allowed).all()
+        is_full = len(basis) >= room
+        if (done and (number >= _MIN_PASSES or is_full)) or number == MAX_PASSES:
+            break
+        if (ritz.rounding[: len(allowed)] > allowed / 2).any() or is_full:
+            # Rounding is in the way. Products of the separated components round far less.
+            directions, precision = basis.vectors(ritz), "float64"
+            basis.clear()
+        elif len(basis) + probes > capacity < room:
+            basis.restart(max(probes, (capacity - probes) // 2))
+
+    # A standardised fit ran under the first pass's scaling, which rounding sets apart a little.
+    drift = 2 * np.abs(np.divide(actual, scaling, out=np.ones(width), where=scaling > 0) - 1).max()
+    errors = errors + drift * ritz.values
+    k = min(k, len(ritz.values))
+    spectrum = Spectrum(ritz.values[: summary.rank], basis.vectors(ritz.leading(k)), errors[:k])
+    return Solution(_with_factor(summary, options, basis, ritz, errors, k, drift), spectrum)
+
+
+def _product(
+    multiply: Callable[[Probe], Summary],
+    directions: np.ndarray,
+    scaling: np.ndarray,
+    precision: str,
+    options: Options,
+) -> tuple[Summary, np.ndarray]:
+    """One pass: its summary, and `(directions * scaling) @ scatter`."""
+    # Scaled to at most 1, so that a standardised tiny column cannot overflow float32.
+    unit = scaling.max() or 1.0
+    probe = (directions * (scaling / unit)).astype(precision, order="F")
+    summary = multiply(Probe(probe, precision))
+    check_solvable(summary, options)
+    assert isinstance(summary.form, Product)
+    values = summary.form.values
+    if not options.center:
+        values = values + summary.weight * np.outer(probe @ summary.mean, summary.mean)
+    return summary, np.float64(unit) * values
+
+
+def _have_converged(
+    values: np.ndarray, residuals: np.ndarray, summary: Summary, options: Options
+) -> np.ndarray:
+    """`|S v - λ v| <= sqrt(tol) * λ / 2`, or below the floor."""
+    tol, floor = options.tolerance(summary.fits_float32)
+    at_floor = floor * np.sqrt(values[0] * values) + floor**2 * values[0]
+    return residuals <= np.sqrt(tol) * values / 2 + at_floor
+
+
+def _of_constant_data(summary: Summary, options: Options) -> Solution:
+    nothing = Spectrum(np.zeros(0), np.zeros((0, summary.width)), np.zeros(0))
+    return Solution(
+        replace(summary, form=svd.Factor.of(nothing.vectors, svd.truncation(options))), nothing
+    )
+
+
+def _with_factor(
+    summary: Summary,
+    options: Options,
+    basis: Basis,
+    ritz: Ritz,
+    errors: np.ndarray,
+    k: int,
+    drift: float,
+) -> Summary:
+    """The Nyström form S V (V'SV)^-1 V'S of the Ritz vectors V, which never overstates S."""
+    values = ritz.values
+    # A product's rounding is divided by the root of its value, so the least ones are left out.
+    trusted = int((np.minimum.accumulate(values - 100 * ritz.rounding) > 0).sum())
+    rows = basis.images(ritz.leading(trusted)) / np.sqrt(values[:trusted])[:, None]
+    # With j vectors kept, the rest is below the next eigenvalue plus the errors of those j. An
+    # estimate that has not converged is doubled; the k-th, which has, is above all later ones.
+    before = np.cumsum(errors) - errors
+    nexts = np.where(np.arange(len(values)) < k, 1, 2) * (values + errors) + before
+    rest = float(nexts[: trusted + 1].min())
+    uncertain = float(ritz.rounding.max() + drift * values[0])
+    return svd.with_leading(summary, options, rows, rest, uncertain)

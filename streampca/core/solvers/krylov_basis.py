@@ -1,0 +1,118 @@
+"""An orthonormal basis with its products by the scatter, and the best eigenpairs within it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from streampca.core import linalg
+from streampca.core.shifting import ROUNDING
+
+# Rounds of Cholesky QR. Two nearly always do.
+_MOST_ROUNDS = 4
+# A Gram matrix this close to the identity needs only one more round.
+_NEARLY_ORTHONORMAL = 1e-3
+# This shift lets Cholesky pass a dependent row, whose squared length then stays under the second.
+_SHIFT, _DEPENDENT = 1e-13, 1e-6
+# In float64, a diagonal entry under this share of the largest eigenvalue is mere rounding.
+_NOISE = (1e3 * ROUNDING["float64"]) ** 2
+
+
+@dataclass(frozen=True)
+class Ritz:
+    """The eigenpairs of the scatter as seen from within a basis, the largest first."""
+
+    values: np.ndarray
+    mix: np.ndarray  # Each row has one vector's coefficients.
+    rounding: np.ndarray  # How far it may have moved each value.
+
+    def leading(self, count: int) -> Ritz:
+        return Ritz(self.values[:count], self.mix[:count], self.rounding[:count])
+
+    def errors(self, residuals: np.ndarray) -> np.ndarray:
+        """Twice the usual estimate: the residual, or its square over the gap to the last value."""
+        gaps = np.maximum(self.values - (self.values[-1] + residuals[-1]), residuals)
+        shares = np.divide(2 * residuals, gaps, out=np.zeros_like(gaps), where=gaps > 0)
+        return linalg.sorted_errors(self.values, shares * residuals + self.rounding)
+
+
+class Basis:
+    """It grows in place, up to `capacity` rows. Pages that are never reached cost nothing."""
+
+    def __init__(self, capacity: int, width: int, random: np.random.Generator) -> None:
+        self._store, self._count, self._random = np.empty((2, capacity, width)), 0, random
+        self._mix = np.empty((0, 0))
+
+    def __len__(self) -> int:
+        return self._count
+
+    @property
+    def _rows(self) -> np.ndarray:
+        return self._store[0, : self._count]
+
+    @property
+    def _images(self) -> np.ndarray:
+        return self._store[1, : self._count]
+
+    def clear(self) -> None:
+        self._count = 0
+
+    def extend(self, directions: np.ndarray, images: np.ndarray) -> None:
+        new = slice(self._count, self._count + len(directions))
+        self._store[0, new], self._store[1, new] = directions, images
+        self._count = new.stop
+
+    def restart(self, count: int) -> None:
+        """Keep only the span of the leading vectors that `ritz_pairs` last found."""
+        for part in (self._rows, self._images):
+            part[:count] = self._mix[:count] @ part
+        self._count = count
+
+    def vectors(self, ritz: Ritz) -> np.ndarray:
+        return ritz.mix @ self._rows
+
+    def images(self, ritz: Ritz) -> np.ndarray:
+        return ritz.mix @ self._images
+
+    def residuals(self, ritz: Ritz) -> np.ndarray:
+        """The part of each vector's product that lies outside the basis."""
+        outside = self.images(ritz)
+        outside -= (outside @ self._rows.T) @ self._rows
+        return outside
+
+    def ritz_pairs(self, precision: str, wanted: int) -> Ritz:
+        small = self._rows @ self._images.T
+        # A product's rounding grows with its size, so take each entry from the smaller of its two.
+        sizes = np.maximum(small.diagonal(), 0)
+        small = np.where(sizes[None, :] < sizes[:, None], small, small.T)
+        small = np.triu(small) + np.triu(small, 1).T
+        values, mix = linalg.eigen(small, len)
+        solver_error = linalg.EIGEN_ERROR * values[0]
+        if precision == "float64" and values[:wanted][-1] < linalg.STEEP * values[0]:
+            # An eigensolver's error is a share of the largest value, which would drown these.
+            _, roots, mix = linalg.svd(linalg.matrix_root(small, _NOISE * values[0])[0])
+            values, solver_error = roots**2, linalg.singular_error(roots**2)
+        # By measurement: a value rounds with itself, and a little with the products mixed into it.
+        mixed_in = np.sqrt(values[0] * (mix**2 @ sizes))
+        self._mix = mix
+        return Ritz(values, mix, solver_error + ROUNDING[precision] * (values / 3 + mixed_in / 50))
+
+    def new_directions(self, wanted: np.ndarray, live: np.ndarray) -> np.ndarray:
+        """Orthonormal rows that add `wanted` to the basis, in order, and are 0 where not `live`."""
+        basis, n_live = self._rows, int(live.sum())
+        rows = wanted[: max(n_live - len(basis), 1)] * live
+        norms = np.sqrt(np.einsum("ij,ij->i", rows, rows))
+        rows /= np.where(norms > 0, norms, 1)[:, None]
+        identity = np.eye(len(rows))
+        for _ in range(_MOST_ROUNDS):
+            rows -= (rows @ basis.T) @ basis
+            gram = rows @ rows.T
+            if np.abs(gram - identity).max() < _NEARLY_ORTHONORMAL:
+                return np.linalg.inv(np.linalg.cholesky(gram)) @ rows
+            rows = np.linalg.inv(np.linalg.cholesky(gram + _SHIFT * identity)) @ rows
+            dependent = np.einsum("ij,ij->i", rows, rows) < _DEPENDENT
+            if dependent.any():
+                fresh = self._random.standard_normal((int(dependent.sum()), len(live))) * live
+                rows[dependent] = fresh / np.sqrt(max(n_live, 1))
+        return linalg.orthonormal(np.vstack([basis, rows]))[len(basis) :]

@@ -1,0 +1,81 @@
+"""From opened sources to rows: for a new model, against one that exists, or as its scores."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from streampca.core.model import Model
+from streampca.core.options import Options
+from streampca.errors import InputError
+from streampca.fitted.fit import Fit
+from streampca.location import Location
+from streampca.sources import joining
+from streampca.sources.base import Source
+from streampca.sources.binding import bind
+from streampca.sources.failures import reading
+from streampca.sources.opening import open_sources
+from streampca.sources.paths import is_path
+from streampca.sources.rows import Rows
+
+
+def first_rows(
+    sources: Sequence[Source], options: Options, span: slice = slice(None)
+) -> tuple[Rows, Options]:
+    """The rows that give a new model its features, and the options bound to those."""
+    rows = joining.for_new_model(sources, options.sample_axes, options.columns)
+    options = bind(with_weights_loaded(options), rows)
+    rows.check_meant(options.columns)
+    return joining.snapshot_of(rows, span), options
+
+
+def with_weights_loaded(options: Options) -> Options:
+    """`feature_weights` may be the path of a .npy file."""
+    weights = options.feature_weights
+    if not is_path(weights) or weights == "latitude":
+        return options
+    what, place = f"`feature_weights={str(weights)!r}`", Location.of(weights)
+    if place.version() is None:
+        raise InputError(f"{what} is not a file. Give the path of a .npy file.")
+    with reading(what), place.open() as file:
+        return replace(options, feature_weights=np.lib.format.read_array(file))
+
+
+def rows_for(
+    sources: Sequence[Source],
+    fit: Fit,
+    needed: np.ndarray | None,
+    expecting: str,
+    sample_axes: Any = None,
+    span: slice = slice(None),
+) -> Rows:
+    """Arranged and aligned as the fit's data was. The features `needed` must be there."""
+    layout = fit.layout
+
+    def sample_axes_of(source: Source) -> Any:
+        return layout.sample_axes_of(source) if sample_axes is None else sample_axes
+
+    rows = joining.for_model(sources, sample_axes_of, layout.features, needed, expecting)
+    return joining.snapshot_of(rows, span)
+
+
+def open_scores(path: Any, model: Model, span: slice) -> Rows:
+    """Scores as rows, if they can be this model's."""
+    source, *others = open_sources(path)
+    if others:
+        raise InputError(f"{source.name} is one of {len(others) + 1:,} files. Give one of scores.")
+    if source.model_id not in (None, model.id):
+        raise InputError(
+            f"{source.name} was made by model {source.model_id}, not by this one ({model.id}). "
+            "Give that model, or project the data again."
+        )
+    if source.shape[-1] != len(model.variances):
+        raise InputError(
+            f"{source.name} has {source.shape[-1]:,} values a row, but the model has "
+            f"{len(model.variances):,} components. Give scores that this model made."
+        )
+    rows = joining.for_new_model([source], tuple(range(len(source.shape) - 1)))
+    return joining.snapshot_of(rows, span)

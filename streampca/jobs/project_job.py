@@ -1,0 +1,61 @@
+"""The `project` job."""
+
+from __future__ import annotations
+
+from typing import Any, Unpack
+
+from streampca.jobs import inputs, scoring
+from streampca.jobs.currency import held_in, is_current
+from streampca.jobs.result import Result
+from streampca.jobs.settings import ProjectKeywords, split, with_keywords
+from streampca.location import Location, PathLike
+from streampca.storage.outputs import claim
+
+
+@with_keywords
+def project(
+    source: Any, model: PathLike, out: PathLike, **keywords: Unpack[ProjectKeywords]
+) -> Result:
+    """Write the scores of some data. A rerun with the same model adds only the new rows.
+
+    Parameters
+    ----------
+    source : path, glob, array or a list of those
+        The data.
+    model : path
+        The model's .npz file.
+    out : path
+        The Zarr group to write, with the array `scores`.
+    {keywords}
+
+    Returns
+    -------
+    Result
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from streampca import jobs
+    >>> np.save("x.npy", np.random.default_rng(0).normal(size=(100, 5)))
+    >>> _ = jobs.fit("x.npy", "model.npz", n_components=2)
+    >>> project("x.npy", "model.npz", "scores.zarr").rows_scored
+    100
+    """
+    given, settings = split("project", keywords)
+    folder, name = inputs.file_in_folder(out)
+    fit = inputs.model_to_apply(model, given, settings, folder, name)
+    rows = inputs.for_model(source, fit, given, settings, fit.model.used)
+    n_rows = rows.shape[0]
+    with inputs.machine_for(settings) as machine:
+        plan = scoring.plan_scoring(rows, machine, len(fit.model.variances))[0].describe()
+        if settings.dry_run:
+            return Result("project", n_rows, plan=plan)
+        with claim(folder, [name], [*inputs.locations(rows), Location.of(model)]) as outputs:
+            checker = inputs.checker_for(machine, outputs)
+            held = held_in(folder / name, "scores", fit, rows, checker)
+            if is_current(folder / name, held, rows):
+                return Result.of("project", n_rows, fit)
+            done = scoring.score(rows, fit, machine, outputs, name, None, held)
+            done.confirmed(checker, rows).finish()
+            written = outputs.commit()
+    return Result.of("project", n_rows, fit, outputs=written, plan=plan, **done.counts)

@@ -1,0 +1,94 @@
+"""The `reconstruct` job."""
+
+from __future__ import annotations
+
+from functools import partial
+from operator import add
+from typing import Any, Unpack
+
+import numpy as np
+
+from streampca.core import kernels
+from streampca.core.blocks import Block
+from streampca.core.scoring import Scorer, score_dtype
+from streampca.engine.partition import divide_for_output
+from streampca.engine.reduction import Reduction, Runner
+from streampca.fitted import record
+from streampca.fitted.inputs import open_scores
+from streampca.jobs import inputs
+from streampca.jobs.result import Result
+from streampca.jobs.settings import ReconstructKeywords, split, with_keywords
+from streampca.location import Location, PathLike
+from streampca.storage import results
+from streampca.storage.checkpoints import digest
+from streampca.storage.outputs import claim
+
+
+@with_keywords
+def reconstruct(
+    scores: Any, model: PathLike, out: PathLike, **keywords: Unpack[ReconstructKeywords]
+) -> Result:
+    """Write the data that some scores stand for, in its original shape and units.
+
+    Parameters
+    ----------
+    scores : path or array
+        Scores that this model made.
+    model : path
+        The model's .npz file.
+    out : path
+        The Zarr group to write, with the array `reconstruction`.
+    {keywords}
+
+    Returns
+    -------
+    Result
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from streampca import jobs
+    >>> _ = jobs.fit(np.random.default_rng(0).normal(size=(100, 5)), "model.npz", n_components=2)
+    >>> reconstruct(np.eye(2), "model.npz", "patterns.zarr").rows_scored
+    2
+    """
+    given, settings = split("reconstruct", keywords)
+    folder, name = inputs.file_in_folder(out)
+    fit = inputs.model_to_apply(model, given, settings, folder, name)
+    rows = open_scores(scores, fit.model, settings.span)
+    n_rows, features, dtype = rows.shape[0], fit.layout.features, score_dtype(rows.dtype)
+    with inputs.machine_for(settings) as machine:
+        machine, row_bytes = machine.for_rows(rows), dtype.itemsize * features.size
+        partition, chunk = divide_for_output(rows, machine, fit.model.components.shape, row_bytes)
+        if settings.dry_run:
+            return Result("reconstruct", n_rows, plan=partition.describe())
+        with claim(folder, [name], [*inputs.locations(rows), Location.of(model)]) as outputs:
+            listed = record.listed(rows)
+            scope = digest(fit.model.id, listed, chunk) if listed else None
+            group = results.Group(outputs.group(name), fit.model.id, scope)
+            order = fit.layout.axis_order(len(rows.samples.shape))
+            target = group.array(
+                "reconstruction", rows.samples, chunk, features, dtype, order, attrs=features.attrs
+            )
+            write = partial(_write, Scorer(fit.model, fit.options), target)
+            runner = Runner(rows, machine, outputs.checkpoints(scope) if scope else None)
+            skipped = runner.reduce(Reduction("reconstruct", write, add, group.attempt), partition)
+            inputs.checker_for(machine, outputs).confirmed(rows, record.of(rows))
+            group.finish({})
+            written = outputs.commit()
+    return Result.of(
+        "reconstruct",
+        n_rows,
+        fit,
+        rows_scored=n_rows - skipped,
+        rows_skipped=skipped,
+        absent_chunks=rows.receipt.filled,
+        outputs=written,
+        plan=partition.describe(),
+    )
+
+
+def _write(scorer: Scorer, target: results.Target, block: Block, start: int) -> int:
+    """Returns how many rows had no scores."""
+    target.write(start, scorer.reconstruct(block))
+    return int(np.isnan(kernels.to_dense(block[:, :1])).sum())
