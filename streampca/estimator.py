@@ -501,7 +501,7 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
     @property
     def noise_variance_(self) -> float:
         """The mean of the discarded variances."""
-        discarded = self._fit.summary.rank - self.n_components_
+        discarded = self._fit.summary.max_components - self.n_components_
         return self._fit.model.residual_variances[0] / discarded if discarded > 0 else 0.0
 
     @property

@@ -8,6 +8,8 @@ import pytest
 from scipy import sparse
 
 from streampca import AccuracyWarning, IncrementalPCA
+from streampca.core.summary import merge
+from streampca.fitted.streaming import Streaming
 from tests.reference import assert_agrees, assert_bound_holds, batch_pca, sample, with_spectrum
 
 
@@ -81,10 +83,11 @@ def test_ten_million_rows_of_float16():
 
 def test_two_summaries_of_four_billion_rows():
     x = sample(1000, 4)
-    half = fit(x)
-    for _ in range(22):
-        half = half.merge(half)
-    whole = half.merge(half)
+    one = fit(x)._fit
+    summary = one.summary
+    for _ in range(23):
+        summary = merge(summary, summary, one.options)
+    whole = IncrementalPCA()._adopt(Streaming(one.with_rows(summary, None), None))
     assert whole.n_samples_seen_ == 1000 * 2**23
     assert_agrees(whole, batch_pca(x, weights=np.full(1000, 2.0**23)))
 

@@ -7,11 +7,12 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
+import zarr
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import sparse
 
-from streampca import AccuracyWarning, IncrementalPCA, InputError
+from streampca import AccuracyWarning, IncrementalPCA, InputError, jobs
 from streampca.core.options import Options
 from streampca.core.solvers import krylov, svd
 from streampca.core.solvers.covariance import Gram, Scatter
@@ -265,3 +266,22 @@ def test_a_direct_solver_given_by_name_gives_a_model_that_goes_on(tmp_path, solv
     x = sample(120, 1500)
     pca = IncrementalPCA(3, solver=solver).fit(store(tmp_path / "x", x[:100], (100, 100)))
     assert_agrees(pca.partial_fit(x[100:]), batch_pca(x))
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "k", "expected"),
+    [
+        ((1_000, 50), "f8", None, ("covariance", False, "float64")),
+        ((20_000_000, 128), "f4", 10, ("covariance", False, "float32")),
+        ((20_000_000, 128), "f8", 10, ("covariance", False, "float64")),
+        ((1_000_000, 768), "f2", 64, ("covariance", False, "float32")),
+        ((500, 2_000_000), "f8", 10, ("covariance", True, "float64")),
+        ((200_000, 50_000), "f4", 20, ("krylov", False, "float32")),
+    ],
+)
+def test_the_choice_of_solver(tmp_path, shape, dtype, k, expected):
+    path = str(tmp_path / "x.zarr")
+    zarr.create_array(path, shape=shape, dtype=dtype, chunks=(min(shape[0], 20_000), 1_000))
+    settings = {"n_components": k, "memory": "4GB", "workers": 2, "unwritten": "fill"}
+    plan = jobs.fit(path, tmp_path / "m.npz", dry_run=True, **settings).plan
+    assert (plan["solver"], plan["transposed"], plan["precision"]) == expected

@@ -11,7 +11,15 @@ import zarr
 
 import streampca
 from streampca import IncrementalPCA, InputError, jobs
-from tests.reference import assert_agrees, batch_pca, counted, read, sample, store
+from tests.reference import (
+    assert_agrees,
+    assert_bound_holds,
+    batch_pca,
+    counted,
+    read,
+    sample,
+    store,
+)
 
 X = sample(1000, 8)
 
@@ -114,10 +122,14 @@ def test_every_kind_of_model_can_be_updated(cli, options):
     assert_agrees(streampca.load("m.npz"), batch_pca(x, weights=weights))
 
 
-def test_a_wide_model_needs_its_old_sources_to_update(cli):
+@pytest.mark.filterwarnings("default::streampca.AccuracyWarning")
+def test_an_update_says_when_a_wide_models_old_rows_are_gone(cli):
     np.save("a.npy", sample(200, 300)), np.save("b.npy", sample(200, 300, seed=1))
     cli("fit", "a.npy", "--model", "m.npz", "-k", 2, "--solver", "krylov")
-    assert "old sources" in cli("update", "b.npy", "--model", "m.npz", code=2).err
+    np.save("a.npy", sample(200, 300, seed=2))
+    assert "cannot be read again" in cli("update", "b.npy", "--model", "m.npz").err
+    x = np.vstack([sample(200, 300), sample(200, 300, seed=1)])
+    assert_bound_holds(streampca.load("m.npz"), batch_pca(x))
 
 
 def test_an_update_keeps_the_signs(cli):

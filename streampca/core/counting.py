@@ -26,7 +26,7 @@ def check_solvable(summary: Summary, options: Options) -> None:
             f"`sample_weight` adds up to {summary.n_samples:g}. Weights count repeats of a row and "
             "variances divide by their sum minus 1, so scale them to a mean of 1."
         )
-    if options.count is not None and options.count > summary.rank:
+    if options.count is not None and options.count > summary.max_components:
         raise too_many(options.count, summary.n_used, int(summary.seen.sum()))
 
 
@@ -42,18 +42,20 @@ def component_count(eigenvalues: np.ndarray, summary: Summary, options: Options)
     if options.share is not None:
         goal = options.share * summary.sums_of_squares(options).sum()
         reaching = int(np.searchsorted(np.cumsum(eigenvalues), goal, "right")) + 1
-        return min(reaching, summary.rank) if goal else 1
+        return min(reaching, summary.max_components) if goal else 1
     if options.n_components == "mle":
         return _minka(eigenvalues, summary)
     # Repeating rows adds only null components, which are not worth more than a little memory.
-    cheap = summary.rank * summary.width <= _CHEAP_VALUES
-    return options.count or (summary.rank if cheap else min(summary.rank, summary.n_used))
+    cheap = summary.max_components * summary.width <= _CHEAP_VALUES
+    return options.count or (
+        summary.max_components if cheap else min(summary.max_components, summary.n_used)
+    )
 
 
 def _minka(eigenvalues: np.ndarray, summary: Summary) -> int:
     """The rank with the most evidence, by Minka (2000), equation 30."""
     n, d = summary.weight, int(summary.seen.sum())
-    if summary.rank < d or summary.is_truncated:
+    if summary.max_components < d or summary.is_truncated:
         raise InputError(
             f"`n_components='mle'` needs the whole spectrum and at least as many rows as features "
             f"({summary.n_used:,} and {d:,} here). Give a count or a share instead."

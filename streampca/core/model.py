@@ -98,7 +98,7 @@ def build(summary: Summary, spectrum: Spectrum, width: int, options: Options) ->
     k, divisor = len(spectrum.vectors), summary.degrees_of_freedom
     variances, errors = spectrum.eigenvalues / divisor, spectrum.errors / divisor
     total = float(summary.sums_of_squares(options).sum() / divisor)
-    rest, unknown = variances[k : summary.rank], summary.rank - len(variances)
+    rest, unknown = variances[k : summary.max_components], summary.max_components - len(variances)
     # Variances that were not computed are taken to be equal.
     remainder = max(total - variances.sum(), 0.0) if unknown > 0 else 0.0
     return Model(

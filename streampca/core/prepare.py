@@ -25,12 +25,12 @@ def features(block: Block, options: Options, first_column: int | None = None) ->
 
     `first_column` is given for a block of columns, and is the number of its first.
     """
-    if options.columns is None:
-        return block
-    columns = options.columns
-    if first_column is not None:
-        columns = selected(options, first_column, block.shape[1]) - first_column
-    return kernels.of(block).take_columns(block, columns)
+    if options.columns is not None:
+        columns = options.columns
+        if first_column is not None:
+            columns = selected(options, first_column, block.shape[1]) - first_column
+        block = kernels.of(block).take_columns(block, columns)
+    return block
 
 
 def selected(options: Options, first_column: int, width: int) -> np.ndarray:

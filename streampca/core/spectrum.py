@@ -55,7 +55,7 @@ def rough_spectrum(sample: Summary, options: Options, wanted: float) -> Spectrum
     if sample.form is None or sample.n_samples <= 1 or sample.n_used < _FEWEST_ROWS_OF_A_SAMPLE:
         return None
     # Past half its rows, a sample's variances say little about the whole.
-    wanted = min(wanted, sample.n_used // 2, sample.rank)
+    wanted = min(wanted, sample.n_used // 2, sample.max_components)
     return decompose(sample, replace(options, n_components=wanted))
 
 
@@ -70,7 +70,9 @@ def _cut(known: Spectrum, live: np.ndarray, summary: Summary, options: Options) 
 
 
 def _check_enough(found: Spectrum, summary: Summary, options: Options) -> None:
-    if component_count(found.eigenvalues[: summary.rank], summary, options) > len(found.vectors):
+    if component_count(found.eigenvalues[: summary.max_components], summary, options) > len(
+        found.vectors
+    ):
         raise InputError(
             f"This model kept only its {len(found.vectors)} leading directions, fewer than "
             f"`n_components={options.n_components!r}` needs. Fit the data again, with that "
@@ -82,10 +84,10 @@ def _with_null_directions(
     found: Spectrum, live: np.ndarray, summary: Summary, options: Options, is_whole: bool = True
 ) -> Spectrum:
     """Put the vectors back among all columns. If the spectrum `is_whole`, the rest of it is 0."""
-    n_found, eigenvalues = len(found.vectors), found.eigenvalues[: summary.rank]
+    n_found, eigenvalues = len(found.vectors), found.eigenvalues[: summary.max_components]
     k = component_count(eigenvalues, summary, options)
     if is_whole:
-        eigenvalues = np.pad(eigenvalues, (0, summary.rank - len(eigenvalues)))
+        eigenvalues = np.pad(eigenvalues, (0, summary.max_components - len(eigenvalues)))
     else:
         k = min(k, n_found)
     # Below the floor a direction is decided by rounding. Choosing it by a rule instead gives the

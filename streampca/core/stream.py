@@ -16,6 +16,8 @@ from streampca.core.summarize import summarize
 from streampca.core.summary import Summary, merge
 from streampca.core.threads import allowing
 
+#: The choices of `solver` that need neither a second pass nor a look ahead.
+SOLVERS = ("auto", "covariance", "svd")
 # Batches wait until they are this many rows, in all and for each column, which repays a merge...
 _WORTHWHILE_ROWS, _WORTHWHILE_ROWS_PER_COLUMN = 512, 6
 # ...but hold no more than this many values.

@@ -55,7 +55,7 @@ class Summary:
         return prepare.degrees_of_freedom(self.weight)
 
     @property
-    def rank(self) -> int:
+    def max_components(self) -> int:
         """The most components there can be. A whole-number weight counts as repeated rows."""
         return min(max(self.n_used, int(self.n_samples)), int(self.seen.sum()))
 

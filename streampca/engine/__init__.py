@@ -1,1 +1,1 @@
-"""The plan of a job, and the only code that builds Dask graphs."""
+"""The plan of a job, and the passes that carry it out with Dask."""

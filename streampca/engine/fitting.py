@@ -15,7 +15,7 @@ from streampca.core.blocks import Block
 from streampca.core.filling import Observed
 from streampca.core.form import Spectrum
 from streampca.core.options import Options
-from streampca.core.solvers import Method, Solution, krylov, svd
+from streampca.core.solvers import Method, Solution, svd
 from streampca.core.spectrum import decompose
 from streampca.core.summarize import summarize
 from streampca.core.summary import Summary, merge
@@ -81,7 +81,7 @@ def _attempt(passes: _Passes, is_last: bool) -> Solved | None:
             solution = _solve_transposed(passes, solver)
         else:
             solution = solver.solve(passes, plan.attempt, options)
-    except krylov.Outgrown:
+    except solvers.Outgrown:
         if is_last:
             raise
         return None

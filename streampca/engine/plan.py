@@ -164,9 +164,9 @@ def plan_stream(summary: Summary, options: Options, machine: Machine) -> tuple[i
     width, rank = summary.width, summary.max_rank
     is_settled = rank is not None or isinstance(summary.form, covariance.Scatter)
     if not is_settled:
-        if options.solver == "krylov":
+        if options.solver not in stream.SOLVERS:
             raise InputError(
-                "`solver='krylov'` reads the data several times, so it cannot follow a stream. "
+                f"`solver={options.solver!r}` cannot follow a stream, which is read only once. "
                 "Use `solver='auto'`, or fit an array that can be read again."
             )
         is_affordable = BASE_BYTES + sum(stream.bytes_needed(width, None)) <= machine.budget

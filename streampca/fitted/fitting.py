@@ -74,9 +74,7 @@ class Fitting:
             )
         if prior is not None and prior.record is not None and read is not None:
             read = record.extended(prior.record, read, rows)
-        fit = fit.with_rows(summary, read)
-        if known is not None:
-            fit = replace(fit, spectrum=known, solver=solved.solver)
+        fit = replace(fit.with_rows(summary, read), spectrum=known, solver=solved.solver)
         if self.sample_weights is not None:
             kept = self.sample_weights.copy() if fit.rereads and read else None
             fit = replace(fit, is_weighted=True, sample_weights=kept)

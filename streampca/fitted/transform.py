@@ -21,13 +21,13 @@ from streampca.sources.formats.frames import pandas_values
 from streampca.sources.opening import as_chunks
 from streampca.sources.rows import Rows
 
-Method = Callable[[Scorer, Block, int], np.ndarray]
+PerRow = Callable[[Scorer, Block, int], np.ndarray]
 
 # Plain arrays up to this many values skip planning, which would take longer than their work.
 _SMALL = 2**18
 
 
-def apply(state: Streaming, data: Any, method: Method) -> Any:
+def apply(state: Streaming, data: Any, method: PerRow) -> Any:
     """`method` on every row, shaped and labelled as the data's sample axes."""
     if type(data) is np.ndarray and data.size <= _SMALL and state.is_block(data):
         return method(state.scorer, data, 0)
@@ -47,7 +47,7 @@ def apply(state: Streaming, data: Any, method: Method) -> Any:
     return _labelled(result, data, dims, ["component"] * (result.ndim - len(dims)), {})
 
 
-def mean(state: Streaming, data: Any, method: Method) -> float:
+def mean(state: Streaming, data: Any, method: PerRow) -> float:
     """The mean of `method` over the rows that are not missing."""
     if type(data) is np.ndarray or as_chunks(data) is not None or _is_uncounted(data):
         return float(np.nanmean(apply(state, data, method)))

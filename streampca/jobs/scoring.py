@@ -151,8 +151,7 @@ def score(
     with todo.placing_errors():
         key = " ".join(group.attempt for group in groups)
         statistics, skipped = runner.reduce(Reduction("score", work, _merge, key), partition)
-    assert statistics is not None
-    if errors and not statistics.scored:
+    if statistics is not None and not statistics.scored:
         raise InputError(
             f"Every row of {rows.name} is missing or has gaps, so there is nothing to report."
         )

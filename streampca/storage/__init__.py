@@ -1,1 +1,1 @@
-"""What jobs keep: the model file, the record of rows read, checkpoints and Zarr outputs."""
+"""What jobs keep: the model file, checkpoints and Zarr outputs."""

@@ -18,7 +18,10 @@ if TYPE_CHECKING:
 
 
 class Kernels(Protocol):
-    """What a kind of block provides. Results are small NumPy arrays unless they are blocks."""
+    """What a kind of block provides. Results are small NumPy arrays unless they are blocks.
+
+    The block itself must have `shape`, `dtype`, `sum`, `@` and indexing by rows, as NumPy's do.
+    """
 
     def holds(self, block: Block) -> bool:
         """Whether a block is of this kind."""

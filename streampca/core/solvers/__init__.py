@@ -19,6 +19,7 @@ from streampca.core.form import Spectrum
 from streampca.core.options import Options
 from streampca.core.shifting import Sums
 from streampca.core.summary import Summary
+from streampca.errors import InputError
 
 FLOAT64_BYTES = 8
 # Costs are in float32 operations, roughly as measured. They only have to rank the routes.
@@ -120,6 +121,10 @@ class Solution:
     summary: Summary
     # Given if the passes have found it more accurately than the summary holds it.
     spectrum: Spectrum | None = None
+
+
+class Outgrown(InputError):
+    """An attempt has no room for what the data turned out to need. Another may take over."""
 
 
 class Solver(Protocol):

@@ -23,6 +23,7 @@ from streampca.core.solvers import (
     FLOAT64_BYTES,
     Attempt,
     Needs,
+    Outgrown,
     Passes,
     Problem,
     Solution,
@@ -62,10 +63,6 @@ _FEWEST_PIECE_ROWS = 32
 _PRODUCT_COST, _BASIS_COST = 5, 150
 # The scaling of a pass counts as the expected one if it is within this share.
 _SAME_SCALING = 1e-4
-
-
-class Outgrown(InputError):
-    """The share of variance needs more components than the basis may hold."""
 
 
 @dataclass(frozen=True)
@@ -239,7 +236,9 @@ def iterate(
     drift = 2 * np.abs(np.divide(actual, scaling, out=np.ones(width), where=scaling > 0) - 1).max()
     errors = errors + drift * ritz.values
     k = min(k, len(ritz.values))
-    spectrum = Spectrum(ritz.values[: summary.rank], basis.vectors(ritz.leading(k)), errors[:k])
+    spectrum = Spectrum(
+        ritz.values[: summary.max_components], basis.vectors(ritz.leading(k)), errors[:k]
+    )
     return Solution(_with_factor(summary, options, basis, ritz, errors, k, drift), spectrum)
 
 
