@@ -194,7 +194,7 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
             return self._adopt(
                 Streaming.starting_with(X, sample_weight, self._options(), self.memory)
             )
-        if all(map(is_, self._given, _parameters(self))):
+        if self._given and all(map(is_, self._given, _parameters(self))):
             self._state.add(X, sample_weight)
             return self
         state = self._state.with_options(self._options(), self.memory)
@@ -587,7 +587,7 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         if (options.whiten, options.missing, state.memory) != _scoring_parameters(self):
             options = replace(options, whiten=self.whiten, missing=self.missing)
             self._state = state.with_options(options, self.memory)
-            self._given = (object(),)  # So that partial_fit looks at all parameters again.
+            self._given = ()  # So that partial_fit looks at all parameters again.
         return self._state
 
     @property

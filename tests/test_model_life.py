@@ -201,7 +201,34 @@ def test_the_estimators_merge_keeps_rows_set_aside():
     assert_agrees(streampca.load("m.npz"), batch_pca(x))
 
 
+def test_a_merge_keeps_the_rows_set_aside_that_neither_model_learned():
+    np.save("x.npy", sample(100, 5))
+    jobs.fit("x.npy", "a.npz", rows=":60")
+    jobs.update("x.npy", "a.npz", set_aside=True)
+    jobs.fit("x.npy", "b.npz", rows="60:70")
+    jobs.merge(["a.npz", "b.npz"], "m.npz")
+    jobs.update("x.npy", "m.npz")
+    assert_agrees(streampca.load("m.npz"), batch_pca(sample(100, 5)[:70]))
+
+
 # Options
+
+
+@may_be_inexact
+def test_a_truncated_stream_makes_room_for_more_components():
+    x = np.random.default_rng(0).standard_normal((400, 9000))
+    pca = IncrementalPCA(2).partial_fit(x[:50]).set_params(n_components=150).partial_fit(x[50:])
+    assert pca.n_components_ == 150
+    assert_bound_holds(pca, batch_pca(x))
+
+
+def test_a_batch_with_values_of_a_feature_without_a_weight_is_refused():
+    x = sample(50, 3)
+    masked = np.where([True, False, False], np.nan, x)
+    pca = IncrementalPCA(1, missing="mean", feature_weights=[np.nan, 1, 1]).fit(masked)
+    with pytest.raises(InputError, match="`feature_weights` is nan"):
+        pca.partial_fit(x[:5])
+    assert_agrees(pca, batch_pca(x[:, 1:]), features=[1, 2])
 
 
 @pytest.mark.parametrize("method", ["fit", "partial_fit"])

@@ -58,14 +58,16 @@ class Stream:
     def add(self, block: Block, weights: np.ndarray | None) -> None:
         """Take in a batch. If it is refused, nothing has changed."""
         n_rows, width = block.shape
-        if self.held_rows + n_rows < self._worthwhile_rows(width) and self._cannot_fail(block):
+        if self.held_rows + n_rows < self._worthwhile_rows(width) and self._may_wait(block):
             if n_rows:
                 copies = kernels.of(block).copy(block), None if weights is None else weights.copy()
                 self.held.append(copies)
                 self.held_rows += n_rows
             return
-        self.folded = self._with([*self.held, (block, weights)])
-        self.held, self.held_rows = [], 0
+        folded = self._with([*self.held, (block, weights)])
+        if self.options.feature_weights is not None:
+            folded.scaling(self.options)  # It refuses values of a feature that has no weight.
+        self.folded, self.held, self.held_rows = folded, [], 0
 
     def summary(self) -> Summary:
         """All rows so far. Asking does not change how later rows are folded."""
@@ -80,10 +82,11 @@ class Stream:
         wanted = max(_WORTHWHILE_ROWS, _WORTHWHILE_ROWS_PER_COLUMN * width)
         return min(wanted, _MOST_HELD_VALUES // width)
 
-    def _cannot_fail(self, block: Block) -> bool:
-        """Whether a batch may wait: its NaN, if any, are exactly the features masked so far."""
+    def _may_wait(self, block: Block) -> bool:
+        """Whether a batch cannot fail later: its NaN are exactly the features masked so far."""
         values, seen = prepare.features(block, self.options), self.folded.seen
-        if np.count_nonzero(seen) not in (0, len(seen)):
+        some_are_masked = 0 < np.count_nonzero(seen) < len(seen)
+        if some_are_masked:
             values = kernels.to_dense(values)
             return bool(np.isnan(values[:, ~seen]).all()) and _is_moderate(values[:, seen])
         return _is_moderate(kernels.of(values).stored_values(values))
@@ -154,6 +157,7 @@ def _is_well_conditioned(summary: Summary, options: Options) -> bool:
         rounding = ROUNDING["float64"] * summary.diagonal
     constant = (summary.diagonal == 0) & (summary.rounding == 0)
     matrix = summary.form.matrix.copy()
+    # A constant column gets a 1 on the diagonal, so that it does not count as a lost direction.
     matrix[np.diag_indices_from(matrix)] += constant - _MARGIN * rounding / tol
     try:
         np.linalg.cholesky(matrix)  # It succeeds only if all eigenvalues are still positive.

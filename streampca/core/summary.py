@@ -189,13 +189,18 @@ def _merged_fills(a: Summary, b: Summary, decay: float, outdated: bool) -> Fills
 
 
 def _with_features_of(other: Summary, summary: Summary, options: Options) -> Summary:
-    """A feature that only the other rows have is a gap in every one of these rows."""
+    """A feature that only the other rows have is a gap in every one of these rows.
+
+    By the rule for gaps they are then all refused, all left out, or all filled.
+    """
     lacking = other.seen & ~summary.seen
     if summary.form is None or not lacking.any():
         return summary
     seen = summary.seen | lacking
     place = (summary.first_row, int(lacking.argmax()))
-    if not prepare.rows_to_keep(np.array([lacking.sum()]), seen.sum(), options, lambda _: place)[0]:
+    gaps_in_a_row = np.array([lacking.sum()])
+    [keeps_its_rows] = prepare.rows_to_keep(gaps_in_a_row, seen.sum(), options, lambda _: place)
+    if not keeps_its_rows:
         return replace(Summary.empty(summary.width, summary.n_rows), seen=summary.seen)
     # The scatter is 0 in those columns already, as it is for any constant.
     filled = Fills.of(lacking * summary.weight, other.mean)

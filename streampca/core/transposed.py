@@ -104,6 +104,8 @@ def _fitted_space(
     block = prepare.features(block, options, start)
     n_rows, width = block.shape
     weights = _weights(sample_weights, options)
+
+    # Find the gaps, and the weight of the values that each column has.
     gaps, observed = None, np.full(width, weights.sum())
     if not prepare.all_finite(block):
         block = np.where(sample_weights[:, None] > 0, block, np.nan)
@@ -113,6 +115,7 @@ def _fitted_space(
         block = kernels.of(block).fill(block, gaps, np.nan_to_num(np.fmax.reduce(block, axis=0)))
     seen = observed > 0
 
+    # Centre in two steps: by a rough mean, and by the small offset that it leaves.
     origin, spread = rough_mean(block, weights)
     in_range = 1 / _FLOAT32_DEVIATION < spread.max(initial=0) < _FLOAT32_DEVIATION
     if options.standardize or not in_range:
@@ -141,10 +144,9 @@ def _fitted_space(
     scaling = prepare.scaling(diagonal, weights[present].sum(), seen, options, numbers)
     if (scaling != 1).any():
         z *= scaling.astype(precision)
-    loadings = np.zeros((0, width))
-    return z, Columns(
-        origin.astype(np.float64), offset, diagonal, observed, loadings, n_gaps, first_gap
-    )
+    no_loadings = np.zeros((0, width))
+    origin = origin.astype(np.float64)
+    return z, Columns(origin, offset, diagonal, observed, no_loadings, n_gaps, first_gap)
 
 
 def _weights(sample_weights: np.ndarray, options: Options) -> np.ndarray:

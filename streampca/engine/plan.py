@@ -163,6 +163,8 @@ def plan_stream(summary: Summary, options: Options, machine: Machine) -> tuple[i
     """The rank to truncate a stream to, or None to keep it exact, and the threads it may use."""
     width, rank = summary.width, summary.max_rank
     is_settled = rank is not None or isinstance(summary.form, covariance.Scatter)
+    if rank is not None and options.count:  # More components may be wanted than at first.
+        rank = max(rank, svd.truncation(options))
     if not is_settled:
         if options.solver not in stream.SOLVERS:
             raise InputError(
@@ -173,7 +175,7 @@ def plan_stream(summary: Summary, options: Options, machine: Machine) -> tuple[i
         is_exact = (is_affordable and width <= svd.WIDE) or options.solver == "covariance"
         rank = None if is_exact or svd.truncation(options) >= width else svd.truncation(options)
     held, each = stream.bytes_needed(width, rank)
-    if not is_settled:
+    if not is_settled or rank != summary.max_rank:
         _check_budget(BASE_BYTES + held + each, machine, f"A stream of {width:,} features")
     affordable_threads = (machine.budget - BASE_BYTES - held) // (each + BLOCK_BYTES)
     return rank, max(min(machine.threads, affordable_threads), 1)

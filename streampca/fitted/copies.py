@@ -28,17 +28,18 @@ Run = list[Stretch]
 
 def check_not_copied(held: Record, rows: Rows, checker: Checker) -> None:
     """Refuse `rows`, which a pass has read, if another source had them at the same place."""
-    by_opening: dict[int, dict[str, list[Run]]] = defaultdict(lambda: defaultdict(list))
+    by_start: dict[int, list[Run]] = defaultdict(list)
     for run in runs(held):
-        by_opening[run[0].start][next(iter(run[0].opening), "")].append(run)
+        by_start[run[0].start].append(run)
     for part in rows.parts:
-        for start, candidates in by_opening.items():
-            others = [run for each in candidates.values() for run in each if _may_share(run, part)]
+        for start, candidates in by_start.items():
+            others = [run for run in candidates if _may_share(run, part)]
             if not others:
                 continue
             first = _digest(part, start, rows)
             for run in others:
-                if run[0].opening[:1] in ((), (first,)) and _has(part, run, rows, checker):
+                may_start_alike = not run[0].opening or run[0].opening[0] == first
+                if may_start_alike and _has(part, run, rows, checker):
                     raise _copied(part.source.identity, run[0].source)
 
 
@@ -48,6 +49,7 @@ def _may_share(run: Run, part: Part) -> bool:
 
 
 def _has(part: Part, run: Run, rows: Rows, checker: Checker) -> bool:
+    """Whether the part's source holds the values of the run, in the same rows."""
     n_rows, start, opening = math.prod(part.shape(0)), run[0].start, run[0].opening
     longest = max(run, key=lambda stretch: stretch.stop - stretch.start)
     if Checksum.parse(longest.content) is None or longest.stop > n_rows:
@@ -76,12 +78,11 @@ def check_disjoint(first: Record, second: Record) -> None:
     """Refuse to merge two records that have rows in common. No source is at hand to read."""
     by_clue: dict[str, list[Run]] = defaultdict(list)
     for run in runs(first):
-        for clue in (run[0].source, *run[0].opening[:1]):
+        for clue in _clues(run):
             by_clue[clue].append(run)
     for theirs in runs(second):
-        for ours in (
-            run for clue in (theirs[0].source, *theirs[0].opening[:1]) for run in by_clue[clue]
-        ):
+        suspects = [run for clue in _clues(theirs) for run in by_clue[clue]]
+        for ours in suspects:
             start, stop = max(ours[0].start, theirs[0].start), min(ours[-1].stop, theirs[-1].stop)
             if start >= stop or _differ(ours, theirs):
                 continue
@@ -92,6 +93,11 @@ def check_disjoint(first: Record, second: Record) -> None:
                 )
             if all(map(str.__eq__, ours[0].opening, theirs[0].opening)):
                 raise _copied(theirs[0].source, ours[0].source)
+
+
+def _clues(run: Run) -> tuple[str, ...]:
+    """Its path, and the digest of its first row if it has one."""
+    return (run[0].source, *run[0].opening[:1])
 
 
 def _differ(ours: Run, theirs: Run) -> bool:

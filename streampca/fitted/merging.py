@@ -30,11 +30,12 @@ def merged(first: Fit, second: Fit, names: tuple[str, str]) -> Fit:
         copies.check_disjoint(first.record, second.record)
         both = first.record + second.record
     fit = first.with_rows(merge(first.summary, more, options), both)
-    # Rows that one fit set aside and the other learned are in the merged one.
+    # Rows that one fit set aside and the other learned are in the merged one. Stretches cannot be
+    # cut without their source, so one stays for as long as any of its rows is not.
     set_aside = [
         stretch
         for stretch in first.set_aside + second.set_aside
-        if not any(record.overlap(stretch, held) for held in both or ())
+        if not record.covers(both or (), stretch)
     ]
     is_weighted = first.is_weighted or second.is_weighted
     return replace(

@@ -228,8 +228,13 @@ def _joined(first: Stretch, second: Stretch, part: Part) -> Stretch | None:
     return replace(both, content=str(earlier.merge(later)), opening=first.opening)
 
 
-def overlap(a: Stretch, b: Stretch) -> bool:
-    return a.source == b.source and max(a.start, b.start) < min(a.stop, b.stop)
+def covers(record: Record, stretch: Stretch) -> bool:
+    """Whether the record has every one of those rows."""
+    reached = stretch.start
+    for held in _by_source(record).get(stretch.source, ()):
+        if held.start <= reached:
+            reached = max(reached, held.stop)
+    return reached >= stretch.stop
 
 
 def _by_source(record: Record) -> dict[str, list[Stretch]]:

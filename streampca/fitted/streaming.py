@@ -14,7 +14,7 @@ from streampca.core.blocks import ROWS, Block
 from streampca.core.options import Options
 from streampca.core.prepare import BadValue
 from streampca.core.scoring import Scorer
-from streampca.core.solvers import Needs
+from streampca.core.solvers import Needs, svd
 from streampca.core.stream import Stream
 from streampca.core.summary import Summary
 from streampca.core.threads import allowing
@@ -99,11 +99,8 @@ class Streaming:
         return replace(options, tol=options.tol or self.base.options.tol)
 
     def with_options(self, options: Options, memory: Memory) -> Streaming:
-        """The same rows, after set_params."""
-        base, options = self.base, self.bound(options)
-        stream = self._stream and replace(self._stream.copy(), options=options)
-        fit = self._fit and self._fit.with_options(options)
-        return Streaming(base.with_options(options), memory, stream, fit)
+        """The same rows, after set_params. The next batch plans the stream again."""
+        return Streaming(self.fit.with_options(self.bound(options)), memory)
 
     def is_block(self, data: Any) -> bool:
         """Whether this is already what the sources would make of it, and needs no warning."""
@@ -136,7 +133,7 @@ class Streaming:
         if self._stream is None:
             summary, options = self.base.summary, self.base.options
             rank, threads = plan_stream(summary, options, Machine.local(self.memory))
-            self._stream = Stream(options, summary, rank, threads)
+            self._stream = Stream(options, svd.with_room_for(summary, rank), rank, threads)
         if self.is_block(data):
             _feed(self._stream, data, flat_weights(weights, (len(data),)), 0)
         else:

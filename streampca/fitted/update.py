@@ -96,7 +96,7 @@ def refitting(
             parts[-1] = replace(parts[-1], stop=part.stop)
         else:
             parts.append(part)
-    return Fitting(Rows(parts, rows.features, rows.receipt), options, weights, forerunner=earlier)
+    return Fitting(Rows(parts, rows.features, rows.receipt), options, weights, replaces=earlier)
 
 
 def _recorded_parts(fit: Fit, given: Rows, checker: Checker, unwritten: str) -> list[Part]:

@@ -166,7 +166,7 @@ def _updated(
     if update.fitting.prior is None or fit.accurate:
         return fit
     log.info("The stored summary is not accurate enough any more; fitting again.")
-    return Fitting(rows, options, forerunner=earlier).run(checker.machine, outputs.checkpoints)
+    return Fitting(rows, options, replaces=earlier).run(checker.machine, outputs.checkpoints)
 
 
 def _current_report(

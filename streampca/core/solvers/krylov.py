@@ -63,6 +63,8 @@ _FEWEST_PIECE_ROWS = 32
 _PRODUCT_COST, _BASIS_COST = 5, 150
 # The scaling of a pass counts as the expected one if it is within this share.
 _SAME_SCALING = 1e-4
+# A Ritz value this many times its rounding has two good digits, enough to divide by its root.
+_TRUSTED_ABOVE_ROUNDING = 100
 
 
 @dataclass(frozen=True)
@@ -205,31 +207,32 @@ def iterate(
             return _of_constant_data(summary, options)
         basis.extend(directions, images * scaling)
 
-        room = int((scaling > 0).sum())
+        n_live = int((scaling > 0).sum())
+        is_cramped = capacity < n_live  # Otherwise the basis can span the whole space.
         ritz = basis.ritz_pairs(precision, options.count or probes)
-        k = min(component_count(ritz.values[:probes], summary, options), room)
-        probes = min(max(probes, probe_count(min(k, 2 * probes))), room)  # For a share, k grows.
-        if 2 * probes > capacity < room:
+        k = min(component_count(ritz.values[:probes], summary, options), n_live)
+        probes = min(max(probes, probe_count(min(k, 2 * probes))), n_live)  # For a share, k grows.
+        if is_cramped and 2 * probes > capacity:
             raise Outgrown(
                 f"`n_components={options.n_components!r}` needs over {min(k, len(ritz.values))} "
                 "components, more than fit in `memory`. Give a count, a lower share or more memory."
             )
         ritz = ritz.leading(probes)
-        k = min(component_count(ritz.values, summary, options), room)
-        directions = basis.residuals(ritz)
+        k = min(component_count(ritz.values, summary, options), n_live)
+        directions = basis.residuals(ritz)  # They are what the basis lacks most.
         norms = np.sqrt(np.einsum("ij,ij->i", directions, directions))
         errors, allowed = ritz.errors(norms), allowed_errors(ritz.values, summary, options)[:k]
         converged = _have_converged(ritz.values, norms, summary, options)[:k]
         log.info("After pass %d, %d of %d components have converged.", number, converged.sum(), k)
         done = k <= len(ritz.values) and converged.all() and (errors[:k] <= allowed).all()
-        is_full = len(basis) >= room
+        is_full = len(basis) >= n_live
         if (done and (number >= _MIN_PASSES or is_full)) or number == MAX_PASSES:
             break
         if (ritz.rounding[: len(allowed)] > allowed / 2).any() or is_full:
             # Rounding is in the way. Products of the separated components round far less.
             directions, precision = basis.vectors(ritz), "float64"
             basis.clear()
-        elif len(basis) + probes > capacity < room:
+        elif is_cramped and len(basis) + probes > capacity:
             basis.restart(max(probes, (capacity - probes) // 2))
 
     # A standardised fit ran under the first pass's scaling, which rounding sets apart a little.
@@ -290,12 +293,14 @@ def _with_factor(
     """The Nyström form S V (V'SV)^-1 V'S of the Ritz vectors V, which never overstates S."""
     values = ritz.values
     # A product's rounding is divided by the root of its value, so the least ones are left out.
-    trusted = int((np.minimum.accumulate(values - 100 * ritz.rounding) > 0).sum())
+    trusted = int(
+        (np.minimum.accumulate(values - _TRUSTED_ABOVE_ROUNDING * ritz.rounding) > 0).sum()
+    )
     rows = basis.images(ritz.leading(trusted)) / np.sqrt(values[:trusted])[:, None]
     # With j vectors kept, the rest is below the next eigenvalue plus the errors of those j. An
     # estimate that has not converged is doubled; the k-th, which has, is above all later ones.
-    before = np.cumsum(errors) - errors
-    nexts = np.where(np.arange(len(values)) < k, 1, 2) * (values + errors) + before
-    rest = float(nexts[: trusted + 1].min())
+    earlier_errors = np.cumsum(errors) - errors
+    rest_if_cut_at = np.where(np.arange(len(values)) < k, 1, 2) * (values + errors) + earlier_errors
+    rest = float(rest_if_cut_at[: trusted + 1].min())
     uncertain = float(ritz.rounding.max() + drift * values[0])
     return svd.with_leading(summary, options, rows, rest, uncertain)

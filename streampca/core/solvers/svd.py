@@ -144,6 +144,13 @@ def truncation(options: Options) -> int:
     return max(2 * k, k + _SPARE_DIRECTIONS) if k else _DIRECTIONS
 
 
+def with_room_for(summary: Summary, rank: int | None) -> Summary:
+    """A truncated factor that keeps this many directions from now on. What it lost stays lost."""
+    if rank is None or not isinstance(summary.form, Factor) or summary.form.rank is None:
+        return summary
+    return replace(summary, form=replace(summary.form, rank=rank))
+
+
 def with_leading(
     summary: Summary, options: Options, rows: np.ndarray, rest: float, uncertain: float
 ) -> Summary:
