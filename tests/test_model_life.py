@@ -176,6 +176,17 @@ def test_a_retried_merge_is_refused():
         first.merge(second).merge(second)
 
 
+def test_a_model_is_not_merged_with_its_own_later_state():
+    x = sample(100, 5)
+    IncrementalPCA(2).fit(x[:60]).save("m.npz")
+    streampca.load("m.npz").partial_fit(x[60:]).save("grown.npz")
+    for models in (["m.npz", "grown.npz"], ["grown.npz", "m.npz"]):
+        with pytest.raises(InputError, match="count twice"):
+            jobs.merge(models, "both.npz")
+        with pytest.raises(InputError, match="count twice"):
+            reduce(IncrementalPCA.merge, map(streampca.load, models))
+
+
 def test_a_moved_source_is_known_without_its_first_rows():
     jobs.fit(store("old.zarr", sample(4000, 8)), "m.npz", n_components=2, rows="100:")
     os.rename("old.zarr", "new.zarr")

@@ -18,6 +18,7 @@ from streampca.fitted import limits
 from streampca.fitted.layout import Layout
 from streampca.fitted.limits import Limits
 from streampca.fitted.record import Record
+from streampca.sources.snapshot import stamp
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Fit:
     set_aside: Record = ()  # Rows that `update` was told to pass over.
     is_weighted: bool = False  # Whether any of the rows had a sample weight.
     sample_weights: np.ndarray | None = None  # In the record's order, if an update `rereads`.
-    merged_from: tuple[str, ...] = ()  # Fingerprints of the fits that were merged into this one.
+    merged_from: tuple[str, ...] = ()  # Fingerprints of earlier fits that are part of this one.
 
     @property
     def model(self) -> Model:
@@ -90,6 +91,15 @@ class Fit:
     def recut(self, options: Options) -> Fit:
         """With another number of components, or other whitening. No data is read."""
         return self.with_options(options).succeeding(self)
+
+    @property
+    def fingerprints(self) -> tuple[str, ...]:
+        """Its own and those of its parts. Constant rows may well repeat, so they have none."""
+        summary = self.summary
+        if not summary.diagonal.any():
+            return self.merged_from
+        own = stamp((summary.n_rows, summary.mean.tobytes(), summary.diagonal.tobytes()))
+        return (*self.merged_from, f"{own:x}")
 
     @property
     def rereads(self) -> bool:

@@ -12,7 +12,6 @@ from streampca.errors import InputError
 from streampca.fitted import copies, record
 from streampca.fitted.fit import Fit
 from streampca.sources.alignment import align, completed
-from streampca.sources.snapshot import stamp
 
 
 def merged(first: Fit, second: Fit, names: tuple[str, str]) -> Fit:
@@ -44,26 +43,18 @@ def merged(first: Fit, second: Fit, names: tuple[str, str]) -> Fit:
         set_aside=tuple(set_aside),
         is_weighted=is_weighted,
         sample_weights=_joined_weights(first, second) if is_weighted and both else None,
-        merged_from=_fingerprints(first) + _fingerprints(second),
+        merged_from=first.fingerprints + second.fingerprints,
     )
 
 
 def check_not_merged_before(first: Fit, second: Fit, names: tuple[str, str]) -> None:
     """Refuse a retried merge, also of fits whose rows have no record."""
-    ours, theirs = set(_fingerprints(first)), set(_fingerprints(second))
+    ours, theirs = set(first.fingerprints), set(second.fingerprints)
     if ours.intersection(second.merged_from) or theirs.intersection(first.merged_from):
         raise InputError(
-            f"{names[1]} and {names[0]} hold rows of the same fit, from an earlier merge, and "
-            "those would count twice. If this is a retry, that merge has succeeded."
+            f"{names[1]} and {names[0]} hold rows of the same earlier fit, and those would count "
+            "twice. If this is a retry, the merge has already succeeded."
         )
-
-
-def _fingerprints(fit: Fit) -> tuple[str, ...]:
-    """Those of the fits that it was merged from, or else its own. Constant rows may well repeat."""
-    summary = fit.summary
-    if fit.merged_from or not summary.diagonal.any():
-        return fit.merged_from
-    return (f"{stamp((summary.n_rows, summary.mean.tobytes(), summary.diagonal.tobytes())):x}",)
 
 
 def _joined_weights(first: Fit, second: Fit) -> np.ndarray | None:

@@ -77,7 +77,9 @@ class Streaming:
         if self._fit is None:
             self._fit = self.base
             if self._stream is not None and self._stream.n_rows > self.base.summary.n_rows:
-                self._fit = self.base.with_rows(self._stream.summary(), record=None)
+                grown = self.base.with_rows(self._stream.summary(), record=None)
+                # Without a record, only this tells a merge that it holds the base's rows.
+                self._fit = replace(grown, merged_from=self.base.fingerprints)
         return self._fit
 
     @property
