@@ -82,6 +82,7 @@ def test_a_change_after_the_last_read_is_seen_before_the_commit(cli, path, monke
 
 
 @every_format
+@pytest.mark.filterwarnings("ignore:X does not have valid feature names")
 def test_a_lazy_result_is_of_the_data_as_it_was_or_fails(path):
     pca = IncrementalPCA(2).fit(write(path, X))
     scores = pca.transform(path)
