@@ -78,6 +78,10 @@ class Options:
         """With `feature_weights` as one value for each feature of a grid."""
         return replace(self, feature_weights=_weights(self.feature_weights, shape))
 
+    def n_selected(self, n_features: int) -> int:
+        """How many of the features `select` keeps. Needs bound options."""
+        return n_features if self.columns is None else len(self.columns)
+
     def select(self, values: np.ndarray) -> np.ndarray:
         """The chosen columns of an array with one entry for each feature. Needs bound options."""
         return values if self.columns is None else values.take(self.columns, axis=-1)

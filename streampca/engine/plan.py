@@ -82,7 +82,7 @@ def plan_fit(rows: Rows, options: Options, machine: Machine, prior: Summary | No
 def _problems(rows: Rows, options: Options, prior: Summary | None) -> list[Problem]:
     """The data as it is, and transposed if that may be cheaper."""
     n_rows = rows.shape[0]
-    width = rows.shape[1] if options.columns is None else len(options.columns)
+    width = options.n_selected(rows.shape[1])
     tol, _ = options.tolerance(fits_float32(rows.dtype))
     is_dense = rows.density is None
     problem = Problem(

@@ -32,7 +32,7 @@ class Fitting:
 
     def plans(self, machine: Machine) -> list[Plan]:
         (n_rows, width), options = self.rows.shape, self.options
-        width = width if options.columns is None else len(options.columns)
+        width = options.n_selected(width)
         weights = self.sample_weights
         n_samples = n_rows if weights is None else max(n_rows, weights.sum())
         if self.prior is None and n_rows and (options.count or 0) > min(n_samples, width):

@@ -63,7 +63,7 @@ class Streaming:
             first = next(chunks)
             data = chain([first], chunks)
         rows, options = inputs.first_rows(open_sources(first), options)
-        width = rows.shape[1] if options.columns is None else len(options.columns)
+        width = options.n_selected(rows.shape[1])
         streaming = cls(Fit(options, Layout.of(rows), Summary.empty(width)), memory)
         streaming.add(data, weights)
         return streaming

@@ -118,13 +118,13 @@ def score(
     chunks = results.chunks_of(outputs.folder / scores, "scores")[:-1] if scores and held else None
     partition, chunk = plan_scoring(rows, machine, k, int(np.prod(chunks)) if chunks else None)
     held = held if chunk == chunks else ()
-    kept, first, todo = record.size(held), 0, rows
+    kept, first, remaining = record.size(held), 0, rows
     if held:
         # The last chunk is written again as a whole, also if only the labels are new.
         cuts = partition.cuts[np.searchsorted(partition.cuts, min(kept, total - 1), "right") - 1 :]
         first = int(cuts[0])
         partition = replace(partition, cuts=cuts - first, tasks=min(partition.tasks, len(cuts) - 1))
-        todo = rows.take([(first, kept), (kept, total)])
+        remaining = rows.take([(first, kept), (kept, total)])
 
     listed, positions = record.listed(rows), [part.positions for part in rows.parts]
     scope = digest(kind, listed, positions, chunk, kept) if listed else None
@@ -147,8 +147,8 @@ def score(
         targets[name] = groups[-1].array(name, samples, chunk, None, np.float64, attrs=attrs)
     gather = Gatherer(scorer, total, rows.features.picture(PROFILE_POINTS).ravel())
     work = _Work(scorer, targets, gather, first, kept)
-    runner = Runner(todo, machine, outputs.checkpoints(scope) if scope else None)
-    with todo.placing_errors():
+    runner = Runner(remaining, machine, outputs.checkpoints(scope) if scope else None)
+    with remaining.placing_errors():
         key = " ".join(group.attempt for group in groups)
         statistics, skipped = runner.reduce(Reduction("score", work, _merge, key), partition)
     if statistics is not None and not statistics.scored:
