@@ -21,7 +21,7 @@ from streampca.core.summary import Summary
 from streampca.errors import InputError
 from streampca.fitted import transform
 from streampca.fitted.fit import Fit
-from streampca.fitted.merging import check_not_merged_before, merged
+from streampca.fitted.merging import Lineage, merged
 from streampca.fitted.streaming import Streaming
 from streampca.location import Location, PathLike
 from streampca.storage import model_file
@@ -254,7 +254,9 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
             )
         ours = self._streaming.with_options(self._options(), self.memory).fit
         theirs, names = other._streaming.fit, ("this estimator", "The other estimator")
-        check_not_merged_before(ours, theirs, names)
+        lineage = Lineage()
+        lineage.admit(ours, names[0])
+        lineage.admit(theirs, names[1])
         return clone(self)._adopt(Streaming(merged(ours, theirs, names), self.memory))
 
     def with_components(self, n_components: int | float | str | None) -> IncrementalPCA:

@@ -185,6 +185,20 @@ def test_a_model_is_not_merged_with_its_own_later_state():
             jobs.merge(models, "both.npz")
         with pytest.raises(InputError, match="count twice"):
             reduce(IncrementalPCA.merge, map(streampca.load, models))
+        IncrementalPCA(2).fit(sample(50, 5, seed=1)).save("other.npz")
+        with pytest.raises(InputError, match="count twice"):
+            jobs.merge([models[0], "other.npz", models[1]], "all.npz")
+
+
+def test_an_update_after_a_merge_keeps_both_models_sample_weights():
+    x, weights = sample(500, 300), np.r_[np.arange(400) % 3, np.ones(100)]
+    for name, part in (("a", slice(0, 200)), ("b", slice(200, 400))):
+        pca = IncrementalPCA(2, solver="krylov")
+        pca.fit(store(f"{name}.zarr", x[part]), sample_weight=weights[part]).save(f"{name}.npz")
+    with warnings.catch_warnings(action="ignore", category=streampca.AccuracyWarning):
+        jobs.merge(["a.npz", "b.npz"], "m.npz")
+    jobs.update(store("c.zarr", x[400:]), "m.npz")
+    assert_agrees(streampca.load("m.npz"), batch_pca(x, weights=weights))
 
 
 def test_a_moved_source_is_known_without_its_first_rows():

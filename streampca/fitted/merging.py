@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -47,14 +47,25 @@ def merged(first: Fit, second: Fit, names: tuple[str, str]) -> Fit:
     )
 
 
-def check_not_merged_before(first: Fit, second: Fit, names: tuple[str, str]) -> None:
-    """Refuse a retried merge, also of fits whose rows have no record."""
-    ours, theirs = set(first.fingerprints), set(second.fingerprints)
-    if ours.intersection(second.merged_from) or theirs.intersection(first.merged_from):
-        raise InputError(
-            f"{names[1]} and {names[0]} hold rows of the same earlier fit, and those would count "
-            "twice. If this is a retry, the merge has already succeeded."
-        )
+@dataclass
+class Lineage:
+    """The fits that enter one merge. It refuses a retry, also of fits whose rows have no record."""
+
+    # Fingerprints, each with the name of the fit that it came with.
+    whole: dict[str, str] = field(default_factory=dict)  # Of those fits and of their parts.
+    parts: dict[str, str] = field(default_factory=dict)  # Of their parts alone.
+
+    def admit(self, fit: Fit, name: str) -> None:
+        # Two separate fits may be alike by chance, so a match counts only if one side is a part.
+        sharing = [self.whole[each] for each in fit.merged_from if each in self.whole]
+        sharing += [self.parts[each] for each in fit.fingerprints if each in self.parts]
+        if sharing:
+            raise InputError(
+                f"{name} and {sharing[0]} hold rows of the same earlier fit, and those would count "
+                "twice. If this is a retry, the merge has already succeeded."
+            )
+        self.whole |= dict.fromkeys(fit.fingerprints, name)
+        self.parts |= dict.fromkeys(fit.merged_from, name)
 
 
 def _joined_weights(first: Fit, second: Fit) -> np.ndarray | None:

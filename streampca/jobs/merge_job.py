@@ -13,7 +13,7 @@ from streampca.engine.machine import Machine
 from streampca.engine.plan import check_solving
 from streampca.errors import InputError
 from streampca.fitted.fit import Fit
-from streampca.fitted.merging import check_not_merged_before, merged
+from streampca.fitted.merging import Lineage, merged
 from streampca.jobs import inputs
 from streampca.jobs.fit_job import commit_model
 from streampca.jobs.result import Result
@@ -82,12 +82,10 @@ def _check_budget(places: list[Location], width: int, options: Options, machine:
 
 def _merged_files(places: list[Location]) -> Fit:
     """One at a time, so that memory does not grow with their number."""
-    so_far = model_file.load(places[0])
-    # Only what was merged before this job tells of a retry.
-    earlier_merges = so_far.merged_from
+    so_far, lineage = model_file.load(places[0]), Lineage()
+    lineage.admit(so_far, places[0].name)
     for place in places[1:]:
-        more, names = model_file.load(place), (places[0].name, place.name)
-        check_not_merged_before(replace(so_far, merged_from=earlier_merges), more, names)
-        earlier_merges += more.merged_from
-        so_far = merged(so_far, more, names)
+        more = model_file.load(place)
+        lineage.admit(more, place.name)
+        so_far = merged(so_far, more, (places[0].name, place.name))
     return so_far
