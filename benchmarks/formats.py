@@ -32,7 +32,7 @@ def _write_zarr(dataset: Dataset, path: Path) -> None:
         "zstd": {},
         "none": {"compressors": None},
         "blosc": {"compressors": BloscCodec(cname="lz4", shuffle="shuffle")},
-        "shards": {"shards": (4 * height, width)},
+        "shards": {"shards": (dataset.chunks_in_a_shard * height, width)},
     }[dataset.codec]
     array = zarr.create_array(
         path,

@@ -1,16 +1,18 @@
 """Runs a contender in a fresh interpreter, so that its time and peak memory are its own."""
 
+import os
 import pickle
 import resource
 import subprocess
 import sys
 import tempfile
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks import formats
+from benchmarks import far_store, formats
 from benchmarks.trial import Case, Contender, attempt
 
 
@@ -33,11 +35,14 @@ def measure(contender: Contender, case: Case, cache: Path) -> Measurement:
     path = formats.stored(case.dataset, cache)
     if case.dataset.repeats == 1 or case.dataset.linked:
         _warm_page_cache(path)
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as servers:
+        env = dict(os.environ)
+        if case.container == "s3":
+            env |= far_store.environment(servers.enter_context(far_store.serving(cache)))
         mailbox = Path(folder, "mailbox")
         mailbox.write_bytes(pickle.dumps((contender, case, cache)))
         command = [sys.executable, "-m", "benchmarks.measure", str(mailbox)]
-        child = subprocess.run(command, capture_output=True, text=True, check=False)
+        child = subprocess.run(command, capture_output=True, text=True, check=False, env=env)
         if child.returncode:
             raise ContenderError(child.stderr.strip() or f"exit status {child.returncode}")
         return Measurement(*pickle.loads(mailbox.read_bytes()))

@@ -1,6 +1,7 @@
 """The float64 answer, found without streampca, and how far a contender is from it."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from scipy import linalg
@@ -25,6 +26,11 @@ def variances(case: Case, cache: Path) -> np.ndarray:
 
 def _compute(case: Case, path: Path) -> np.ndarray:
     dataset = case.dataset
+    if dataset.layout == "anndata":
+        import anndata
+
+        x = anndata.read_zarr(path).X.astype(np.float64)
+        return _by_arpack(x, np.ravel(x.mean(axis=0)), int(case.k)) / (dataset.rows - 1)
     x = formats.load(dataset, path)
     if case.option != options.PLAIN:
         x = options.preprocess(x.astype(np.float64), case.option, dataset)
@@ -42,19 +48,31 @@ def _compute(case: Case, path: Path) -> np.ndarray:
     return squares * dataset.repeats / (total * dataset.repeats - 1)
 
 
-def _squared_singular_values(x: np.ndarray, mean: np.ndarray, k: int) -> np.ndarray:
-    """The `k` largest of `x - mean`, in float64, by the cheapest route that is accurate."""
+def _by_arpack(x: Any, mean: np.ndarray, k: int) -> np.ndarray:
+    """The `k` largest squared singular values of `x - mean`, where `x` is float64 or sparse."""
+
+    def product(v: np.ndarray) -> np.ndarray:
+        scores = x @ v - mean @ v
+        return scores @ x - scores.sum() * mean
+
+    scatter = LinearOperator((x.shape[1],) * 2, product, dtype=np.float64)
+    return np.sort(eigsh(scatter, k, tol=1e-12, return_eigenvectors=False))[::-1]
+
+
+def _squared_singular_values(x: np.ndarray, mean: np.ndarray, k: int | float) -> np.ndarray:
+    """The largest of `x - mean`, in float64, by the cheapest route that is accurate."""
     size = min(x.shape)
-    if size > LARGEST_PRODUCT:
-        centred = x - mean
-        gram = LinearOperator((len(x),) * 2, lambda v: centred @ (v @ centred), dtype=np.float64)
-        return np.sort(eigsh(gram, k, tol=1e-12, return_eigenvectors=False))[::-1]
+    if size > LARGEST_PRODUCT and isinstance(k, int):
+        return _by_arpack(x - mean, 0 * mean, k)
 
     product = np.zeros((size, size))
     for cut in cuts(max(x.shape), 8192):
         slab = x[cut] - mean if x.shape[1] == size else (x[:, cut] - mean[cut]).T
         product += slab.T @ slab
-    squares = linalg.eigvalsh(product)[::-1][:k]
+    squares = linalg.eigvalsh(product)[::-1]
+    if isinstance(k, float):
+        k = int(np.searchsorted(np.cumsum(squares), k * squares.sum())) + 1
+    squares = squares[:k]
     # A product carries an error of about 1e-16 of its largest eigenvalue.
     if squares[-1] > 1e-6 * squares[0]:
         return squares

@@ -11,7 +11,8 @@ from threadpoolctl import threadpool_info
 from benchmarks.trial import Case
 
 PACKAGES = (
-    "streampca numpy scipy dask zarr numba scikit-learn scikit-learn-intelex dask-ml xeofs scanpy"
+    "streampca numpy scipy dask zarr numba obstore "
+    "scikit-learn scikit-learn-intelex dask-ml xeofs scanpy"
 )
 
 
@@ -26,16 +27,19 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 def describe(case: Case) -> str:
     """The case's shape, type and storage in one line."""
     data = case.dataset
-    parts = [f"{data.rows * data.repeats:,} x {data.features:,} {data.dtype}", f"k={case.k}"]
+    parts = [
+        f"{data.rows * data.repeats:,} x {data.features:,} {data.dtype}",
+        data.values,
+        f"k={case.k}",
+    ]
     if data.order == "F":
         parts.append("Fortran order")
     if case.container == "numpy":
         return ", ".join([*parts, "in memory"])
     parts.append(f"{data.layout} {data.codec}" if data.layout == "zarr" else data.layout)
     parts.append("chunks {:,} x {:,}".format(*data.chunks))
-    return ", ".join(
-        parts if case.container == "path" else [*parts, f"as a {case.container} array"]
-    )
+    held = {"path": [], "s3": ["in S3"]}.get(case.container, [f"as a {case.container} array"])
+    return ", ".join(parts + held)
 
 
 def last_line(error: Exception) -> str:

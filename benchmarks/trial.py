@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import formats, options
+from benchmarks import far_store, formats, options
 from benchmarks.dataset import Dataset
 
 
@@ -20,8 +20,8 @@ class Case:
     """A PCA to compute."""
 
     dataset: Dataset
-    k: int
-    container: str = "path"  # how the caller holds the data; or "zarr", "dask", "numpy"
+    k: int | float  # a count, or a share of the variance
+    container: str = "path"  # how the caller holds the data; or "zarr", "dask", "numpy", "s3"
     option: str = options.PLAIN
 
     def tiny(self) -> "Case":
@@ -46,10 +46,16 @@ class Trial:
         yield
         self.seconds += (time.perf_counter() - start) / calls
 
+    def place(self, path: Path) -> str:
+        """A path in the cache, or its URL if the case is in the object store."""
+        if self.case.container != "s3":
+            return str(path)
+        return f"s3://{far_store.BUCKET}/{path.relative_to(self.scratch.parent)}"
+
     def source(self) -> Any:
         """The data in the case's container."""
-        if self.case.container == "path":
-            return str(self.path)
+        if self.case.container in ("path", "s3"):
+            return self.place(self.path)
         if self.case.container == "numpy":
             return np.asarray(self.load(), order=self.case.dataset.order)
 

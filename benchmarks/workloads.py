@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import partial
 
-from benchmarks.contenders import limit, ours, peers, plain_dask, small
+from benchmarks.contenders import downloads, limit, ours, peers, plain_dask, plain_numpy, small
 from benchmarks.dataset import Dataset
 from benchmarks.tables import memory_bytes
 from benchmarks.targets import (
@@ -51,6 +51,8 @@ STEEP = Case(Dataset(500_000, 128, (16_384, 128), "float64", values="steep"), k=
 SPARSE = Case(Dataset(500_000, 2000, (20_000, 2000), values="sparse", layout="anndata"), k=50)
 GRID = Case(Dataset(4000, 64_800, (100, 64_800), layout="grid"), k=20)
 TINY_CHUNKS = Case(Dataset(100_000, 256, (10, 256)), k=16)
+FLAT = Case(Dataset(3000, 100_000, (3000, 2000), "int8", values="flat"), k=10)
+SPIKES = Case(Dataset(6000, 50_000, (100, 50_000), values="spikes"), k=15)
 TERABYTE = Case(Dataset(10**9, 256, (32_768, 256), layout="virtual"), k=16)
 
 FIT = Entry(OURS, ours.fit)
@@ -117,6 +119,76 @@ def _solvers() -> list[Workload]:
     ]  # fmt: skip
 
 
+def _spectra() -> list[Workload]:
+    gram = Entry("NumPy Gram matrix", plain_numpy.gram)
+    arpack = Entry("scikit-learn ARPACK", partial(peers.sklearn_sparse, solver="arpack"))
+    run = Entry("streampca run", ours.run_job, slow=True)
+    genes = Dataset(60_000, 20_000, (2000, 20_000), values="genes", density=0.07, layout="anndata")
+    few_genes = replace(genes, rows=300_000, features=2500, chunks=(20_000, 2500), density=0.05)
+    return [
+        Workload("flat", FLAT, [FIT, gram], [ACCURATE, faster(1, gram.name)]),
+        Workload("share", replace(SPIKES, k=0.95), [FIT, gram, run], [
+            ACCURATE, faster(1, gram.name), time_within(2, gram.name, subject=run.name),
+        ]),
+        Workload("spikes/all-memory", SPIKES, [FIT, RANDOMIZED], [
+            ACCURATE, faster(2, RANDOMIZED.name),
+        ]),
+        Workload("spikes/1GB", replace(SPIKES, option="memory"), [FIT, RANDOMIZED], [
+            ACCURATE, faster(1.5, RANDOMIZED.name), peak_under(1000),
+        ]),
+        *(
+            Workload(name, case, [FIT, arpack], [ACCURATE, faster(3, arpack.name)])
+            for name, case in (
+                ("genes/all", Case(genes, k=50)), ("genes/variable", Case(few_genes, k=40)),
+            )
+        ),
+    ]  # fmt: skip
+
+
+def _streams() -> list[Workload]:
+    entries = [Entry(OURS, ours.partial_fit), Entry("float32 loop", plain_numpy.float32_loop)]
+    return [
+        Workload(
+            f"stream/{width}-{values}",
+            Case(Dataset(2048 * batches, width, (2048, width), values=values), 64, "numpy"),
+            entries,
+            [ACCURATE, faster(1, "float32 loop")],
+        )
+        for batches, width in ((100, 768), (16, 4096))
+        for values in ("decaying", "normalised")
+    ]
+
+
+def _object_store() -> list[Workload]:
+    obstore = Entry("download by obstore", downloads.by_obstore)
+    by_zarr = Entry("download by zarr", downloads.by_zarr)
+    dask = Entry("plain Dask on 32 threads", downloads.dask_on_32_threads)
+    run = Entry("streampca run", ours.run_job)
+    large = Dataset(800_000, 200, (10_000, 200))
+    small_chunks = replace(large, chunks=(1400, 200))
+    layouts = {
+        "8MB": large,
+        "1MB": small_chunks,
+        "shards": replace(small_chunks, codec="shards", chunks_in_a_shard=20),
+        "200kB": replace(large, rows=200_000, chunks=(250, 200)),
+    }
+    workloads = []
+    for name, dataset in layouts.items():
+        case = Case(dataset, 12, "s3")
+        tight = Entry("streampca under 1GB", ours.fit, case=replace(case, option="memory"))
+        targets: list[Target | Accurate] = [
+            ACCURATE,
+            time_within(1.25, obstore.name),
+            time_within(1.25, obstore.name, subject=tight.name),
+            faster(2, by_zarr.name),
+            faster(4, dask.name),
+            time_within(2.5, OURS, subject=run.name),
+        ]
+        entries = [FIT, tight, obstore, by_zarr, dask, run]
+        workloads.append(Workload(f"s3/{name}", case, entries, targets))
+    return workloads
+
+
 def _sources() -> list[Workload]:
     sparse_peers = [
         Entry("scanpy on Dask", peers.scanpy_on_dask),
@@ -156,6 +228,7 @@ def _jobs() -> list[Workload]:
         Entry(name, partial(ours.fit_on_cluster, workers=count), own_memory=False)
         for count, name in ((1, "1 worker process"), (2, "2 worker processes"))
     )
+    its_fit = Entry("its fit", ours.fit_job)
     shorter = Entry("a tenth of the rows", ours.run_job, case=TALL)
     return [
         Workload("run", TALL, [RUN, Entry("plain Dask", plain_dask.run)], [
@@ -163,6 +236,9 @@ def _jobs() -> list[Workload]:
         ]),
         Workload("run10", _tall_repeated(10), [RUN, shorter], [
             peak_under(500), peak_within(1.1, shorter.name),
+        ]),
+        Workload("run-spanning", replace(SPANNING, option="memory"), [RUN, its_fit], [
+            ACCURATE, time_within(2.5, its_fit.name), peak_under(1000),
         ]),
         Workload("update", TALL, [Entry(OURS, ours.update_job, own_memory=False),
                                   Entry("a full fit", ours.fit_job)], [
@@ -218,4 +294,12 @@ def _small() -> list[Workload]:
     ]
 
 
-WORKLOADS = [*_solvers(), *_sources(), *_jobs(), *_small()]
+WORKLOADS = [
+    *_solvers(),
+    *_spectra(),
+    *_streams(),
+    *_sources(),
+    *_object_store(),
+    *_jobs(),
+    *_small(),
+]

@@ -6,11 +6,15 @@ import os
 import re
 import stat
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
+from streampca import s3, transfers
 from streampca.errors import InputError, is_outage
+from streampca.transfers import Request, Span
 
 PathLike = str | os.PathLike[str]
 
@@ -53,15 +57,23 @@ class Version(NamedTuple):
         return cls(info.get("size"), tag, ":".join([mark, *over_http]))
 
 
+#: Some of an object's bytes, and its version as far as the reply showed it. None if it is absent.
+Reply = tuple[memoryview, Version] | None
+
+
 @dataclass(frozen=True, repr=False)
 class Location:
     """A file or folder on a local disk or in an object store."""
 
     url: str  # Absolute and free of links if local.
     name: str = field(compare=False)  # As the user wrote it, for messages.
+    # For fsspec. They may hold secrets, so they are never shown, and never stored.
+    options: Mapping[str, Any] = field(default_factory=dict, compare=False)
 
     @classmethod
-    def of(cls, where: PathLike) -> Location:
+    def of(cls, where: PathLike | Location, options: Mapping[str, Any] | None = None) -> Location:
+        if isinstance(where, Location):
+            return where
         text = os.fspath(where)
         if "://" in (path := re.sub("^(file|local)://", "", text)):
             if (
@@ -69,9 +81,10 @@ class Location:
                 and redact(text.partition("?")[0]) != text.partition("?")[0]
             ):
                 raise InputError(
-                    f"{redact(text)} was given with credentials. Set them in the environment."
+                    f"{redact(text)} was given with credentials. Set them in the environment, "
+                    "or in `storage_options`."
                 )
-            return cls(text.rstrip("/"), redact(text))
+            return cls(text.rstrip("/"), redact(text), options or {})
         if not path:
             raise InputError("A path is empty. Check the variable that should hold it.")
         return cls(os.path.realpath(os.path.expanduser(path)), text)
@@ -81,11 +94,16 @@ class Location:
 
     def __truediv__(self, child: str) -> Location:
         path, mark, query = self.url.partition("?") if self.is_web else (self.url, "", "")
-        return Location(f"{path}/{child}{mark}{query}", f"{self.name.rstrip('/')}/{child}")
+        name = f"{self.name.rstrip('/')}/{child}"
+        return Location(f"{path}/{child}{mark}{query}", name, self.options)
 
     @property
     def local(self) -> bool:
         return "://" not in self.url
+
+    @property
+    def protocol(self) -> str | None:
+        return None if self.local else self.url.partition("://")[0]
 
     @property
     def is_web(self) -> bool:
@@ -100,7 +118,7 @@ class Location:
     @property
     def parent(self) -> Location:
         url = self.url if self.is_bucket else os.path.dirname(self.url)
-        return Location(url, redact(url))
+        return Location(url, redact(url), self.options)
 
     @property
     def is_bucket(self) -> bool:
@@ -122,7 +140,7 @@ class Location:
         import fsspec
 
         try:
-            fs, path = fsspec.core.url_to_fs(self.url)
+            fs, path = fsspec.core.url_to_fs(self.url, **self.options)
         except (ImportError, ValueError) as error:
             need = _EXTRAS.get(self.url.partition(":")[0])
             way_out = f"Install {need}." if need else redact(str(error))
@@ -130,6 +148,57 @@ class Location:
         # Another job may have written since this process last listed.
         fs.invalidate_cache()
         return fs, path
+
+    def _in_bucket(self) -> tuple[s3.Bucket | None, str]:
+        """The fast client for this place, if there is one, and the key to ask it for."""
+        if not self.url.startswith(("s3://", "s3a://")):
+            return None, ""
+        fs, path = self._resolve()
+        name, _, key = path.partition("/")
+        return s3.bucket_of(fs, name), key
+
+    def request(self, span: Span = None, size: int = 0) -> Request:
+        """For a remote object's bytes. Its reply is a `Reply`."""
+        return Request(self, span, partial(self._get, span), span[1] if span else size)
+
+    def read(self, span: Span = None) -> Reply:
+        return transfers.send(self.request(span))
+
+    def content(self) -> bytes | None:
+        """That of a small file, if there is such a file."""
+        if not self.local:
+            reply = self.read()
+            return reply and bytes(reply[0])
+        try:
+            with open(self.url, "rb") as file:
+                return file.read()
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            return None
+
+    def _get(self, span: Span) -> Reply:
+        bucket, key = self._in_bucket()
+        if bucket is not None:
+            found = bucket.get(key, span)
+            return found and (found[0], Version.of_info(found[1]))
+        start, end = (None, None) if span is None else (span[0], sum(span) or None)
+        try:
+            data = memoryview(self.fs.cat_file(self.path, start=start, end=end))
+        except (FileNotFoundError, IsADirectoryError):
+            return None
+        if span is None:
+            return data, Version(len(data), 0, "")
+        if len(data) > span[1]:  # A web server may ignore the range.
+            data = data[start:end]
+        version = self._version()  # Afterwards, so that a write before the read's end shows.
+        return version and (data, version)
+
+    def write(self, content: Any) -> None:
+        """Store a remote object in one request, so all of it or nothing."""
+        bucket, key = self._in_bucket()
+        if bucket is None:
+            self.fs.pipe_file(self.path, bytes(content))
+        else:
+            bucket.put(key, content)
 
     def _status(self) -> tuple[bool, Version] | None:
         """Whether this is a folder, and its version; None if there is nothing.
@@ -157,6 +226,17 @@ class Location:
 
     def version(self) -> Version | None:
         """None if the file is absent."""
+        return self._version() if self.local else transfers.send(self.version_request)
+
+    @property
+    def version_request(self) -> Request:
+        return Request((self, "version"), None, self._version)
+
+    def _version(self) -> Version | None:
+        bucket, key = self._in_bucket()
+        if bucket is not None and key:
+            info = bucket.info(key)
+            return None if info is None else Version.of_info(info)
         status = self._status()
         return None if status is None or status[0] else status[1]
 
@@ -167,23 +247,40 @@ class Location:
 
     def entries(self) -> list[str]:
         """The names in this folder, hidden ones aside."""
-        paths = self.fs.ls(self.path, detail=False) if self.is_folder() else []
-        names = {
-            os.path.basename(path.rstrip("/")) for path in paths if path.rstrip("/") != self.path
-        }
+        names = self.all_names() if self.is_folder() else []
         return sorted(name for name in names if not name.startswith("."))
+
+    def all_names(self) -> set[str]:
+        bucket, key = self._in_bucket()
+        if bucket is not None:
+            return {os.path.basename(path) for path in bucket.children(key)}
+        paths = {path.rstrip("/") for path in self.fs.ls(self.path, detail=False)}
+        return {os.path.basename(path) for path in paths - {self.path}}
 
     def contains(self, other: Location) -> bool:
         """Whether `other` is this place or lies inside it."""
         return f"{other.identity}/".startswith(f"{self.identity}/")
 
-    def versions(self) -> Iterator[tuple[str, Version]]:
-        """Each file below this folder, by its path from here."""
-        if not self.local:
-            root = self.path
-            for path, info in self.fs.find(root, detail=True).items():
-                yield path[len(root) + 1 :], Version.of_info(info)
-            return
+    def versions(self, splits: Sequence[str] = ()) -> Iterator[tuple[str, Version]]:
+        """Each file below this folder, by its path from here.
+
+        S3 lists a page at a time. The stretches between some sorted `splits` go side by side.
+        """
+        if self.local:
+            return self._local_versions()
+        bucket, key = self._in_bucket()
+        if bucket is None:
+            root, found = self.path, self.fs.find(self.path, detail=True).items()
+            return ((path[len(root) + 1 :], Version.of_info(info)) for path, info in found)
+        prefix = f"{key}/" if key else ""
+
+        def stretch(ends: tuple[str | None, str | None]) -> list[tuple[str, Version]]:
+            found = bucket.listing(prefix, *(end and prefix + end for end in ends))
+            return [(path[len(prefix) :], Version.of_info(info)) for path, info in found]
+
+        return chain.from_iterable(transfers.each(stretch, pairwise([None, *splits, None])))
+
+    def _local_versions(self) -> Iterator[tuple[str, Version]]:
         # fsspec takes several times as long for each local file, and stores have millions.
         folders = [""]
         while folders:

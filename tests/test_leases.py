@@ -189,7 +189,7 @@ def take_over(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("paused", ["before its check", "after its check"])
 def test_a_job_that_lost_its_lease_commits_nothing(folder, take_over, monkeypatch, paused):
-    monkeypatch.setattr(lease, "_FRESH_SECONDS", 0)
+    monkeypatch.setattr(lease, "_FRESH_SHARE", 0)
     with claim(folder, ["m.npz"], []) as outputs:
         with replacing(outputs.file("m.npz")) as file:
             file.write(b"late")

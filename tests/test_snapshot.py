@@ -288,8 +288,9 @@ def test_a_listed_chunk_that_s3_does_not_have(cli, s3):
     zarr.open_array(path)[:50] = X[:50]  # The same bytes have the same ETag.
     np.testing.assert_allclose(scores.compute(), pca.transform(X), atol=1e-10)
     with before_read(2, lambda: s3.rm("bucket/x.zarr/c/11/1")):
-        assert "c/11/1" in cli("fit", path, *FIT, code=1).err
-    with pytest.raises(OSError, match="has gone"):
+        # The chunk may have been fetched ahead, and then the last listing shows that it has gone.
+        assert "since it was opened" in cli("fit", path, *FIT, code=1).err
+    with pytest.raises(OSError, match="c/11/1 .* has gone"):
         scores.compute()
 
 

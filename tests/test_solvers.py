@@ -147,7 +147,7 @@ def test_the_merge_law_for_every_form_of_summary(solver, first, second, half_lif
             matrix = form.matrix if isinstance(form, Scatter) else form.rows.T @ form.rows
             np.testing.assert_allclose(matrix, scatter, atol=1e-9)
         else:
-            np.testing.assert_allclose(form.values, probe @ scatter, atol=1e-8)
+            np.testing.assert_allclose(form.whole(), probe @ scatter, atol=1e-8)
 
 
 @pytest.mark.filterwarnings("ignore::streampca.AccuracyWarning")

@@ -17,7 +17,7 @@ from scipy import sparse
 
 import streampca
 from streampca import IncrementalPCA, InputError, jobs
-from streampca.core.kernels import sparse_gram
+from streampca.core.kernels import sparse_loops
 from tests.reference import assert_agrees, batch_pca, read, sample, store
 
 pytestmark = pytest.mark.filterwarnings(
@@ -207,7 +207,7 @@ def counts(rows, width, density=0.05):
 
 @pytest.mark.parametrize("compiled", [False, True])
 def test_untidy_csr_is_the_same_as_dense(monkeypatch, compiled):
-    monkeypatch.setattr(sparse_gram, "_WORTH_COMPILING", 0 if compiled else np.inf)
+    monkeypatch.setattr(sparse_loops, "_WORTH_COMPILING", 0 if compiled else np.inf)
     random = np.random.default_rng(0)
     indptr = np.cumsum([0, *random.integers(0, 5, 400)], dtype=np.int64)
     x = sparse.csr_matrix(

@@ -45,11 +45,13 @@ def estimator(case: Case) -> Any:
     """An unfitted estimator for the case."""
     from streampca import IncrementalPCA
 
-    if case.dataset.values == "sparse":
+    if case.dataset.layout == "anndata":
         # Loading Numba is an import too, but one that the miniature is too small to trigger.
         from scipy.sparse import csr_array
 
-        IncrementalPCA(1).fit(csr_array(np.random.default_rng(0).random((3000, 900)) < 0.1))
+        counts = csr_array(np.random.default_rng(0).random((6000, 900)) < 0.1, dtype=np.float32)
+        for solver in ("covariance", "krylov"):
+            IncrementalPCA(40, solver=solver).fit(counts)
     return IncrementalPCA(**settings(case))
 
 
@@ -95,7 +97,7 @@ def fit_job(trial: Trial, interface: Interface = call_job) -> np.ndarray:
     """The `fit` job, with its checkpoints and its model file."""
     model, source = trial.scratch / "model.npz", trial.source()
     with trial.timed():
-        interface("fit", source, model=model, **settings(trial.case))
+        interface("fit", source, model=trial.place(model), **settings(trial.case))
     return saved_variances(model)
 
 
@@ -103,7 +105,7 @@ def run_job(trial: Trial) -> np.ndarray:
     """The `run` job: fit, scores, errors and the report page."""
     out = trial.scratch / "out"
     with trial.timed():
-        call_job("run", str(trial.path), out=out, **settings(trial.case))
+        call_job("run", trial.source(), out=trial.place(out), **settings(trial.case))
     return saved_variances(out / "model.npz")
 
 

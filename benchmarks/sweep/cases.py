@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from benchmarks.dataset import Dataset
+from benchmarks.dataset import SPECTRA, Dataset
 from benchmarks.options import PLAIN
 from benchmarks.trial import Case
 
@@ -89,7 +89,7 @@ def _dataset(rng: random.Random, max_bytes: float, gaps: bool) -> Dataset:
         features,
         chunks,
         dtype,
-        values="gaps" if gaps else "decaying",
+        values="gaps" if gaps else rng.choice(SPECTRA),
         codec=rng.choice(["none", "zstd", "blosc", "shards"]),
         order=rng.choice("CF"),
         seed=rng.randrange(2**31),

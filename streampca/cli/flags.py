@@ -7,6 +7,7 @@ import re
 import shlex
 import tomllib
 from contextlib import suppress
+from functools import reduce
 from typing import Any
 
 import click
@@ -25,11 +26,26 @@ def parse(name: str, text: Any) -> Any:
     """A flag's text as the value that Python callers would pass. The jobs check it."""
     if not isinstance(text, str) or name in _TEXTS:
         return text
+    if name == "storage_options":
+        return _pairs(text)
     if name in _LISTS:
         return [_number_or_text(item.strip(), int) for item in text.split(",")]
     if name == "n_components" and text == "all":
         return None
     return _number_or_text(text, int, float)
+
+
+def _pairs(text: str) -> dict[str, Any]:
+    """`a=1,b.c=true` as nested values. No message quotes them, since they may be secrets."""
+    found: dict[str, Any] = {}
+    for pair in text.split(","):
+        name, equals, value = pair.strip().partition("=")
+        if not (name and equals):
+            raise InputError("`storage_options` takes NAME=VALUE pairs, such as anon=true.")
+        *outer, name = name.split(".")
+        table = reduce(lambda table, key: table.setdefault(key, {}), outer, found)
+        table[name] = {"true": True, "false": False}.get(value.lower(), value)
+    return found
 
 
 def _number_or_text(text: str, *kinds: type[int | float]) -> int | float | str:

@@ -7,11 +7,7 @@ import numpy as np
 from streampca.core import linalg
 from streampca.core.form import Spectrum
 from streampca.core.options import Options
-from streampca.core.shifting import ROUNDING
 from streampca.core.summary import Summary
-
-# The share of a product's rounding that is a bias, and does not shrink as pieces are added.
-_BIAS = 1 / 50
 
 
 def allowed_errors(eigenvalues: np.ndarray, summary: Summary, options: Options) -> np.ndarray:
@@ -32,8 +28,7 @@ def summary_errors(found: Spectrum, summary: Summary, options: Options) -> np.nd
     assert summary.form is not None
     scaling, squares = summary.scaling(options), summary.sums_of_squares(options)
     live = squares > 0
-    noise = _noise(summary) * scaling**2
-    errors = _rounding_errors(found, noise[live], squares[live])
+    errors = _rounding_errors(found, (noise(summary) * scaling**2)[live], squares[live])
     errors += scale_errors(found, summary, options, live)
     if summary.is_truncated:
         total = squares.sum()
@@ -42,9 +37,9 @@ def summary_errors(found: Spectrum, summary: Summary, options: Options) -> np.nd
     return errors + _filling_errors(found, summary, options)
 
 
-def _noise(summary: Summary) -> np.ndarray:
-    bias = _BIAS * ROUNDING[summary.precision] * summary.diagonal
-    return summary.rounding + np.where(summary.rounding > 0, bias, 0)
+def noise(summary: Summary) -> np.ndarray:
+    """How far each entry of the scatter's diagonal may be off."""
+    return summary.rounding + summary.bias
 
 
 def _rounding_errors(found: Spectrum, noise: np.ndarray, squares: np.ndarray) -> np.ndarray:
@@ -75,7 +70,7 @@ def scale_errors(
     k = len(found.vectors)
     if options.center or not options.standardize:
         return np.zeros(k)
-    relative = _share(_noise(summary), summary.diagonal)[columns]
+    relative = _share(noise(summary), summary.diagonal)[columns]
     return found.eigenvalues[:k] * (found.vectors**2 @ relative)
 
 

@@ -8,8 +8,13 @@ from typing import Self
 
 import numpy as np
 
-#: How many eigenvectors are wanted, given all the eigenvalues.
-Count = Callable[[np.ndarray], int]
+
+@dataclass(frozen=True)
+class Wanted:
+    """How many eigenvectors are."""
+
+    count: Callable[[np.ndarray], int]  # Given all the eigenvalues.
+    known: int | None  # The same, if it does not depend on them.
 
 
 @dataclass(frozen=True)
@@ -19,6 +24,8 @@ class Spectrum:
     eigenvalues: np.ndarray  # (m,) the squared singular values, descending; m >= k
     vectors: np.ndarray  # (k, features) orthonormal rows
     errors: np.ndarray  # (k,) how far each eigenvalue may be off
+    # The norm of the other eigenvalues, if a whole scatter has given only these.
+    rest_norm: float | None = None
 
 
 class Form:
@@ -38,7 +45,7 @@ class Form:
         raise NotImplementedError
 
     def eigenpairs(
-        self, live: np.ndarray, scaling: np.ndarray, mean_row: np.ndarray | None, count: Count
+        self, live: np.ndarray, scaling: np.ndarray, mean_row: np.ndarray | None, wanted: Wanted
     ) -> Spectrum:
         """Of the `live` columns, each times its `scaling`, plus `outer(mean_row, mean_row)`."""
         raise NotImplementedError

@@ -99,8 +99,11 @@ def build(summary: Summary, spectrum: Spectrum, width: int, options: Options) ->
     variances, errors = spectrum.eigenvalues / divisor, spectrum.errors / divisor
     total = float(summary.sums_of_squares(options).sum() / divisor)
     rest, unknown = variances[k : summary.max_components], summary.max_components - len(variances)
-    # Variances that were not computed are taken to be equal.
+    # Variances that were not computed are taken to be equal, unless more is known of them.
     remainder = max(total - variances.sum(), 0.0) if unknown > 0 else 0.0
+    remainder_squares = remainder**2 / max(unknown, 1)
+    if spectrum.rest_norm is not None:
+        remainder_squares = (spectrum.rest_norm / divisor) ** 2
     return Model(
         components=spread(_signed(spectrum.vectors), width, options, 0.0),
         variances=variances[:k],
@@ -111,7 +114,7 @@ def build(summary: Summary, spectrum: Spectrum, width: int, options: Options) ->
         total_variance=total,
         residual_variances=(
             float(rest.sum() + remainder),
-            float(rest @ rest + remainder**2 / max(unknown, 1)),
+            float(rest @ rest + remainder_squares),
         ),
         error_inflation=_error_inflation(variances[:k], rest, remainder, unknown, summary.weight),
         floor=options.tolerance(summary.fits_float32)[1],

@@ -62,7 +62,7 @@ class Scorer:
                 return scored
             complete = self._without_gaps(block, start)
             kept = self._score_exactly(complete.block)
-        scores, errors = _among(kept.scores, complete.keep), _among(kept.errors, complete.keep)
+        scores, errors = among(kept.scores, complete.keep), among(kept.errors, complete.keep)
         return replace(kept, scores=scores, errors=errors)
 
     def errors(self, block: Block, start: int = 0) -> np.ndarray:
@@ -119,7 +119,7 @@ class Scorer:
             if np.isfinite(scores.sum()):
                 return scores
             complete = self._without_gaps(block, start)
-            return _among(kind.project(complete.block, self.exact), complete.keep)
+            return among(kind.project(complete.block, self.exact), complete.keep)
 
     def _score_fast(self, block: Block) -> Scored:
         """The fast way for the block's kind, with any error that it may have blurred done again."""
@@ -166,7 +166,7 @@ def _suits_float32(model: Model) -> bool:
     )
 
 
-def _among(values: np.ndarray, keep: np.ndarray) -> np.ndarray:
+def among(values: np.ndarray, keep: np.ndarray) -> np.ndarray:
     """The values of the rows that were kept, with NaN for the others."""
     full = np.full((len(keep), *values.shape[1:]), np.nan)
     full[keep] = values

@@ -18,6 +18,10 @@ from streampca.core.form import Form
 #: How far a BLAS product may be off, as a share of its diagonal. Rounding is worst for columns
 #: with few distinct values, where it does not cancel; this is four deviations of that case.
 ROUNDING = {"float32": 1.2e-5, "float64": 2.3e-14}
+#: The share of that which is a bias, and does not shrink as pieces are added.
+BIAS = 1 / 50
+#: float32 products need at least this tolerance.
+FLOAT32_TOLERANCE = 1e-6
 
 # Rows that give the shift. The mean of 32 is within a fifth of a deviation of the true one.
 _FEWEST_SAMPLED, _MOST_SAMPLED = 4, 32
@@ -69,7 +73,9 @@ class Shifted:
             if self.weights is not None:
                 roots[:] = np.sqrt(self.weights[span])
                 kernels.of(tile).scale_rows(tile, roots)
-            self._total += roots @ tile
+            self._total += kernels.of(tile).column_sums(
+                tile, None if self.weights is None else roots
+            )
             yield tile, roots
 
     @property

@@ -9,12 +9,13 @@ import numpy as np
 from streampca.core import linalg
 from streampca.core.accuracy import summary_errors, within_tolerance
 from streampca.core.counting import check_solvable, component_count
-from streampca.core.form import Spectrum
+from streampca.core.form import Spectrum, Wanted
 from streampca.core.options import Options
 from streampca.core.summary import Summary
 from streampca.errors import InputError
 
 _FEWEST_ROWS_OF_A_SAMPLE = 4
+_IN_THE_NOISE = 2 / 3
 
 
 def decompose(summary: Summary, options: Options, known: Spectrum | None = None) -> Spectrum:
@@ -38,7 +39,7 @@ def decompose(summary: Summary, options: Options, known: Spectrum | None = None)
     def count(eigenvalues: np.ndarray) -> int:
         return min(component_count(eigenvalues, summary, options), len(eigenvalues))
 
-    found = summary.form.eigenpairs(live, scaling[live], mean_row, count)
+    found = summary.form.eigenpairs(live, scaling[live], mean_row, Wanted(count, options.count))
     if not within_tolerance(found, summary, options):
         # Columns of very different scale can defeat an eigensolver, though not the summary.
         as_factor = summary.as_factor()
@@ -47,7 +48,8 @@ def decompose(summary: Summary, options: Options, known: Spectrum | None = None)
     found = replace(found, errors=found.errors + summary_errors(found, summary, options))
     if summary.is_truncated and options.n_components is not None:
         _check_enough(found, summary, options)
-    return _with_null_directions(found, live, summary, options, is_whole=not summary.is_truncated)
+    is_whole = not summary.is_truncated and found.rest_norm is None
+    return _with_null_directions(found, live, summary, options, is_whole)
 
 
 def rough_spectrum(sample: Summary, options: Options, wanted: float) -> Spectrum | None:
@@ -59,6 +61,16 @@ def rough_spectrum(sample: Summary, options: Options, wanted: float) -> Spectrum
     return decompose(sample, replace(options, n_components=wanted))
 
 
+def components_foreseen(sample: Summary, options: Options, most: int) -> int:
+    """Roughly how many of the `most` that there can be a share of the variance will take."""
+    rough = rough_spectrum(sample, options, 1)
+    if rough is None:
+        return 1
+    count = component_count(rough.eigenvalues, sample, options)
+    # A count that is near to all that the sample has is in the noise, and grows with the data.
+    return count if count < _IN_THE_NOISE * sample.n_used else count * most // sample.n_used
+
+
 def _cut(known: Spectrum, live: np.ndarray, summary: Summary, options: Options) -> Spectrum:
     k = component_count(known.eigenvalues, summary, options)
     if k > len(known.vectors) >= min(summary.n_used, live.sum()):  # The rest are null.
@@ -66,7 +78,7 @@ def _cut(known: Spectrum, live: np.ndarray, summary: Summary, options: Options) 
             replace(known, vectors=known.vectors[:, live]), live, summary, options
         )
     _check_enough(known, summary, options)
-    return Spectrum(known.eigenvalues, known.vectors[:k], known.errors[:k])
+    return replace(known, vectors=known.vectors[:k], errors=known.errors[:k])
 
 
 def _check_enough(found: Spectrum, summary: Summary, options: Options) -> None:
@@ -95,7 +107,7 @@ def _with_null_directions(
     floor = options.tolerance(summary.fits_float32)[1]
     n_signal = int((eigenvalues[: min(n_found, k)] > floor**2 * eigenvalues[0]).sum())
     if n_signal == k and live.all():
-        return Spectrum(eigenvalues, found.vectors[:k], found.errors[:k])
+        return Spectrum(eigenvalues, found.vectors[:k], found.errors[:k], found.rest_norm)
     vectors = np.zeros((k, len(live)))
     vectors[:n_signal, live] = found.vectors[:n_signal]
     constant = np.flatnonzero(summary.seen & ~live)[: k - n_signal]
@@ -110,4 +122,5 @@ def _with_null_directions(
         for _ in range(2):  # Once more removes what rounding left of the known directions.
             rest = linalg.orthonormal(rest - (rest @ known.T) @ known)
         vectors[n_known:] = rest * live
-    return Spectrum(eigenvalues, vectors, np.pad(found.errors[:k], (0, max(k - n_found, 0))))
+    errors = np.pad(found.errors[:k], (0, max(k - n_found, 0)))
+    return Spectrum(eigenvalues, vectors, errors, found.rest_norm)

@@ -7,11 +7,12 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from streampca.core import kernels, prepare
-from streampca.core.blocks import Block
+from streampca.core.blocks import Block, fits_float32
 from streampca.core.filling import Observed
 from streampca.core.options import Options
-from streampca.core.shifting import ROUNDING
+from streampca.core.shifting import BIAS, FLOAT32_TOLERANCE, ROUNDING
 from streampca.core.solvers import FLOAT64_BYTES, Method, covariance, svd
+from streampca.core.stream_guard import Guard, is_well_conditioned
 from streampca.core.summarize import summarize
 from streampca.core.summary import Summary, merge
 from streampca.core.threads import allowing
@@ -20,12 +21,14 @@ from streampca.core.threads import allowing
 SOLVERS = ("auto", "covariance", "svd")
 # Batches wait until they are this many rows, in all and for each column, which repays a merge...
 _WORTHWHILE_ROWS, _WORTHWHILE_ROWS_PER_COLUMN = 512, 6
-# ...but hold no more than this many values.
+# ...or just this many for each column, for a stream's first fold and for a batch on its own...
+_PROMPT_ROWS_PER_COLUMN = 1
+# ...but hold no more than this many values, or twice those of the scatter if that is more.
 _MOST_HELD_VALUES = 2**22
+# float32 products pay from this width on, and for as many rows as that, up to the second number.
+_FLOAT32_WIDTH, _FLOAT32_ROWS = 256, 1024
 # Sums of squares of float64 values below this cannot overflow.
 _MODERATE = 1e150
-# Rounding must be this many times smaller than the tolerance allows.
-_MARGIN = 4
 
 Batch = tuple[Block, np.ndarray | None]
 
@@ -34,7 +37,9 @@ def bytes_needed(width: int, rank: int | None) -> tuple[int, int]:
     """By the batches that wait, and by each thread that folds them in."""
     # As given, copied, stacked and shifted.
     held = 4 * FLOAT64_BYTES * min(_MOST_HELD_VALUES, _WORTHWHILE_ROWS_PER_COLUMN * width**2)
-    if rank is None:  # The scatter before and after, a batch's, and a decomposition's work space.
+    if rank is None:
+        # The scatter before and after, a batch's, and a decomposition's work space. More batches
+        # wait only in float32, where they take the place of that work space.
         return held, 8 * FLOAT64_BYTES * width**2
     # A piece of four times the rank, stacked on the factor, scaled, and inside LAPACK.
     return held, 20 * FLOAT64_BYTES * rank * width
@@ -50,6 +55,7 @@ class Stream:
     threads: int = 1  # For a large batch.
     held: list[Batch] = field(default_factory=list)
     held_rows: int = 0
+    guard: Guard = field(default_factory=Guard)
 
     @property
     def n_rows(self) -> int:
@@ -57,30 +63,37 @@ class Stream:
 
     def add(self, block: Block, weights: np.ndarray | None) -> None:
         """Take in a batch. If it is refused, nothing has changed."""
-        n_rows, width = block.shape
-        if self.held_rows + n_rows < self._worthwhile_rows(width) and self._may_wait(block):
+        n_rows = block.shape[0]
+        if self.held_rows + n_rows < self._worthwhile_rows(block) and self._may_wait(block):
             if n_rows:
                 copies = kernels.of(block).copy(block), None if weights is None else weights.copy()
                 self.held.append(copies)
                 self.held_rows += n_rows
             return
-        folded = self._with([*self.held, (block, weights)])
+        grown = self.copy()
+        folded = grown._with([*self.held, (block, weights)])
         if self.options.feature_weights is not None:
             folded.scaling(self.options)  # It refuses values of a feature that has no weight.
         self.folded, self.held, self.held_rows = folded, [], 0
+        self.guard = grown.guard
 
     def summary(self) -> Summary:
         """All rows so far. Asking does not change how later rows are folded."""
-        return self._with(self.held)
+        return self.copy()._with(self.held)
 
     def copy(self) -> Stream:
-        return replace(self, held=list(self.held))
+        return replace(self, held=list(self.held), guard=replace(self.guard))
 
-    def _worthwhile_rows(self, width: int) -> int:
+    def _worthwhile_rows(self, block: Block) -> int:
         if self.rank:
             return 2 * self.rank
-        wanted = max(_WORTHWHILE_ROWS, _WORTHWHILE_ROWS_PER_COLUMN * width)
-        return min(wanted, _MOST_HELD_VALUES // width)
+        width = block.shape[1]
+        # Waiting costs a batch two copies. A first fold is in float64, so it is kept small.
+        is_prompt = block.shape[0] > _PROMPT_ROWS_PER_COLUMN * width or not self.folded.n_rows
+        per_column = _PROMPT_ROWS_PER_COLUMN if is_prompt else _WORTHWHILE_ROWS_PER_COLUMN
+        wanted = max(_WORTHWHILE_ROWS, per_column * width + 1)
+        as_scatter = 2 * self.folded.width**2 if fits_float32(block.dtype) else 0
+        return min(wanted, max(_MOST_HELD_VALUES, as_scatter) // width)
 
     def _may_wait(self, block: Block) -> bool:
         """Whether a batch cannot fail later: its NaN are exactly the features masked so far."""
@@ -99,22 +112,53 @@ class Stream:
         return self._plus(summary, *_stacked(batches)) if batches else summary
 
     def _plus(self, summary: Summary, block: Block, weights: np.ndarray | None) -> Summary:
-        """A scatter matrix while that is well conditioned, and otherwise a factor."""
+        """By the fastest method whose rounding is harmless: float32, float64, or else a factor."""
         options = self.options
         means = _means(summary, block, weights, options) if prepare.fills_gaps(options) else None
 
         def added(earlier: Summary, method: Method) -> Summary:
             with allowing(self.threads):
                 more = summarize(block, summary.n_rows, weights, options, method, means)
-            return merge(earlier, more, options).compact(options)
+            return merge(earlier, more, options, in_turn=True).compact(options)
 
         is_exact = self.rank is None and summary.max_rank is None
         is_tall = summary.n_used + block.shape[0] > summary.width
         if is_exact and (options.solver == "covariance" or (options.solver == "auto" and is_tall)):
-            trial = added(covariance.as_scatter(summary), covariance.Gram())
-            if options.solver == "covariance" or _is_well_conditioned(trial, options):
+            earlier = covariance.as_scatter(summary)
+            if self._may_try_float32(earlier, block):
+                trial = added(earlier, covariance.Gram("float32"))
+                if self.guard.allows(trial, options):
+                    return trial
+            trial = added(earlier, covariance.Gram())
+            if (
+                options.solver == "covariance"
+                or self.guard.allows(trial, options)
+                or _is_no_worse(trial, options)
+            ):
                 return trial
         return added(summary.as_factor(), svd.Stack(self.rank))
+
+    def _may_try_float32(self, summary: Summary, block: Block) -> bool:
+        options, n_rows = self.options, block.shape[0]
+        tol, _ = options.tolerance(fits_float32(block.dtype) and summary.fits_float32)
+        is_large = summary.width >= _FLOAT32_WIDTH and n_rows >= min(summary.width, _FLOAT32_ROWS)
+        is_dense = not kernels.of(block).is_one_tile(block)
+        # Later rows could change a standardised column's scale, and with it what rounding matters.
+        is_allowed = tol >= FLOAT32_TOLERANCE and options.wants_leading and not options.standardize
+        if not (is_large and is_dense and is_allowed and summary.n_used):
+            return False
+        # If the batch is like the rows so far, each of those will bear this much rounding.
+        growth = n_rows / summary.n_used
+        added = ROUNDING["float32"] * growth * summary.diagonal
+        rounding = np.hypot(summary.rounding, added) / (1 + growth)
+        bias = (summary.bias + BIAS * added) / (1 + growth)
+        expected = replace(summary, rounding=rounding, bias=bias, precision="float32")
+        return self.guard.allows(expected, options)
+
+
+def _is_no_worse(summary: Summary, options: Options) -> bool:
+    """Whether float64 products add nothing that matters to what float32 ones have left."""
+    return summary.precision == "float32" and is_well_conditioned(summary, options)
 
 
 def _means(
@@ -142,25 +186,3 @@ def _stacked(batches: list[Batch]) -> Batch:
     if all(weights is None for _, weights in batches):
         return block, None
     return block, np.concatenate([np.ones(x.shape[0]) if w is None else w for x, w in batches])
-
-
-def _is_well_conditioned(summary: Summary, options: Options) -> bool:
-    """Whether rounding is small beside the scatter in every direction.
-
-    Later rows only add to the scatter, so what passes now keeps the tolerance for good.
-    """
-    if not isinstance(summary.form, covariance.Scatter):
-        return summary.form is None
-    tol, _ = options.tolerance(summary.fits_float32)
-    rounding = summary.rounding
-    if summary.precision == "float32":  # A factor could not undo what an earlier `fit` rounded.
-        rounding = ROUNDING["float64"] * summary.diagonal
-    constant = (summary.diagonal == 0) & (summary.rounding == 0)
-    matrix = summary.form.matrix.copy()
-    # A constant column gets a 1 on the diagonal, so that it does not count as a lost direction.
-    matrix[np.diag_indices_from(matrix)] += constant - _MARGIN * rounding / tol
-    try:
-        np.linalg.cholesky(matrix)  # It succeeds only if all eigenvalues are still positive.
-    except np.linalg.LinAlgError:
-        return False
-    return True

@@ -11,12 +11,14 @@ from streampca.core import kernels, prepare, threads
 from streampca.core.blocks import Block, fits_float32
 from streampca.core.filling import Fills
 from streampca.core.options import Options
-from streampca.core.shifting import Sums, rough_mean
+from streampca.core.shifting import BIAS, Sums, rough_mean
 from streampca.core.solvers import Method
 from streampca.core.summary import Summary, merge
 
 # float32 loses squares below this. That matters if all are under the second, or are scaled up.
 _VANISHING_SQUARE, _SMALL_SQUARE = 1e-20, 1e-5
+# If the mean has more than this share of a column's squares, float32 loses over two digits of it.
+_MOSTLY_MEAN = 0.99
 
 
 def summarize(
@@ -77,7 +79,7 @@ def _summarize_piece(
             in_gaps = complete.filled.sum(axis=0) if weights is None else weights @ complete.filled
             fills = Fills.of(np.where(seen, in_gaps, 0.0), means)
         sums = _sums(block, weights, first_row, options, method)
-    if sums is None and method.precision == "float32":  # The squares are out of its range.
+    if sums is None and method.precision == "float32":  # Its range or its digits do not do.
         method = replace(method, precision="float64")  # type: ignore[type-var]
         sums = _sums(block, weights, first_row, options, method)
     if sums is None:
@@ -97,6 +99,7 @@ def _summarize_piece(
         first_row=first_row + int(used[0]),
         seen=seen,
         rounding=method.rounding * sums.squares,
+        bias=BIAS * method.rounding * sums.squares,
         precision=method.precision,
         fills=fills,
     )
@@ -113,9 +116,17 @@ def _sums(
         sums = method.sums(block, weights, shift, spread, first_row)
     if not (np.isfinite(sums.offset).all() and np.isfinite(sums.squares).all()):
         return None
-    if method.precision == "float32" and _underflows(block, sums, options):
+    if method.precision == "float32" and (
+        _underflows(block, sums, options) or _cancels(sums, block, weights)
+    ):
         return None
     return sums
+
+
+def _cancels(sums: Sums, block: Block, weights: np.ndarray | None) -> bool:
+    """Whether a mean that was not shifted away, as in a sparse column, dwarfs the spread."""
+    weight = block.shape[0] if weights is None else weights.sum()
+    return bool((weight * sums.offset**2 > _MOSTLY_MEAN * sums.squares).any())
 
 
 def _underflows(block: Block, sums: Sums, options: Options) -> bool:

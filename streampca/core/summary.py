@@ -33,6 +33,7 @@ class Summary:
     # How far it can be trusted.
     # Entry (i, j) of the scatter may be off by about sqrt(rounding[i] * rounding[j]).
     rounding: np.ndarray
+    bias: np.ndarray  # A part of that which does not shrink as pieces are added.
     precision: str = "float64"  # The least precise dtype used for products.
     fits_float32: bool = True  # Whether all input did, which sets the tolerance.
     fills: Fills | None = None  # None unless gaps were filled.
@@ -40,7 +41,9 @@ class Summary:
     @classmethod
     def empty(cls, width: int, n_rows: int = 0) -> Summary:
         zeros = np.zeros(width)
-        return cls(0.0, zeros, zeros, zeros, None, n_rows, 0, 0.0, 0, np.zeros(width, bool), zeros)
+        return cls(
+            0.0, zeros, zeros, zeros, None, n_rows, 0, 0.0, 0, np.zeros(width, bool), zeros, zeros
+        )
 
     @property
     def width(self) -> int:
@@ -100,6 +103,7 @@ class Summary:
             form=None if self.form is None else self.form.reordered(order),
             seen=self.seen[order],
             rounding=self.rounding[order],
+            bias=self.bias[order],
             fills=None if self.fills is None else self.fills.reordered(order),
         )
 
@@ -120,7 +124,9 @@ class Summary:
         return self if form is self.form else replace(self, form=form)
 
 
-def merge(a: Summary, b: Summary, options: Options, *, same_pass: bool = False) -> Summary:
+def merge(
+    a: Summary, b: Summary, options: Options, *, same_pass: bool = False, in_turn: bool = False
+) -> Summary:
     """The summary of `a`'s rows followed by `b`'s, by the law of Chan, Golub and LeVeque:
 
         weight  = w_a + w_b
@@ -128,7 +134,8 @@ def merge(a: Summary, b: Summary, options: Options, *, same_pass: bool = False) 
         scatter = S_a + S_b + (w_a * w_b / weight) * outer(delta, delta)
 
     With `half_life`, w_a and S_a first decay by the number of `b`'s rows. Summaries of the
-    `same_pass` round independently, and have their gaps filled with the same means.
+    `same_pass` round independently, and have their gaps filled with the same means. Those that a
+    stream makes `in_turn` round independently too.
     """
     seen = a.seen | b.seen
     a, b = _with_features_of(b, a, options), _with_features_of(a, b, options)
@@ -157,7 +164,7 @@ def merge(a: Summary, b: Summary, options: Options, *, same_pass: bool = False) 
         origin, offset = a.origin, a.offset + b.weight / weight * delta
     else:
         origin, offset = b.origin, b.offset - weight_a / weight * delta
-    add_rounding = np.hypot if same_pass else np.add
+    add_rounding = np.hypot if same_pass or in_turn else np.add
     return Summary(
         weight=weight,
         origin=origin,
@@ -170,6 +177,7 @@ def merge(a: Summary, b: Summary, options: Options, *, same_pass: bool = False) 
         first_row=a.first_row,
         seen=seen,
         rounding=add_rounding(decay * a.rounding, b.rounding),
+        bias=decay * a.bias + b.bias,
         precision=min(a.precision, b.precision),
         fits_float32=a.fits_float32 and b.fits_float32,
         fills=_merged_fills(a, b, decay, outdated=not same_pass),

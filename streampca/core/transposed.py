@@ -7,9 +7,9 @@ singular vectors. One more pass multiplies those by the data to get the componen
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial
 
 import numpy as np
 
@@ -18,15 +18,17 @@ from streampca.core.blocks import fits_float32
 from streampca.core.filling import Fills
 from streampca.core.form import Spectrum
 from streampca.core.options import Options
-from streampca.core.shifting import rough_mean
-from streampca.core.solvers import Method, Solution, svd
+from streampca.core.shifting import ROUNDING, rough_mean
+from streampca.core.solvers import FLOAT64_BYTES, Method, Solution, svd
 from streampca.core.summarize import summarize
 from streampca.core.summary import Summary, merge
 
-# A block is prepared in pieces of this many values, or of this many columns if that is more.
-_PIECE_VALUES, _FEWEST_PIECE_COLUMNS = 2**23, 256
-# For each value of a piece: itself masked, filled and centred in float64, and two masks of gaps.
+# A block is prepared in tiles of this many values, or of this many columns if that is more.
+_TILE_VALUES, _FEWEST_TILE_COLUMNS = 2**20, 128
+# For each value of a tile: itself masked, filled and centred in float64, and two masks of gaps.
 _BYTES_PER_VALUE = 3 * 8 + 2
+# Beyond this many components, making them orthonormal again costs as much as all the rest.
+_MANY_COMPONENTS = 500
 # float32 holds the squares of deviations between this and its inverse.
 _FLOAT32_DEVIATION = 1e9
 
@@ -39,7 +41,7 @@ class Columns:
     offset: np.ndarray
     diagonal: np.ndarray  # The scatter's.
     observed: np.ndarray  # The weight of the rows that have a value.
-    loadings: np.ndarray  # (k, columns): left vectors times the data
+    loadings: tuple[np.ndarray, ...]  # Each (k, some columns): left vectors times the data
     n_gaps: np.ndarray  # (rows,): NaN in columns that have values elsewhere
     first_gap: np.ndarray  # (rows,): the first such column
 
@@ -47,25 +49,34 @@ class Columns:
     def seen(self) -> np.ndarray:
         return self.observed > 0
 
+    @classmethod
+    def joined(cls, parts: Sequence[Columns]) -> Columns:
+        names = ("origin", "offset", "diagonal", "observed")
+        joined = {name: np.hstack([getattr(part, name) for part in parts]) for name in names}
+        n_gaps, first_gap, width = parts[0].n_gaps, parts[0].first_gap, len(parts[0].origin)
+        for part in parts[1:]:
+            first_gap = np.where(n_gaps > 0, first_gap, part.first_gap + width)
+            n_gaps, width = n_gaps + part.n_gaps, width + len(part.origin)
+        loadings = tuple(each for part in parts for each in part.loadings)
+        return cls(**joined, loadings=loadings, n_gaps=n_gaps, first_gap=first_gap)
+
     def merge(self, later: Columns) -> Columns:
-        names = ("origin", "offset", "diagonal", "observed", "loadings")
-        joined = {name: np.hstack([getattr(self, name), getattr(later, name)]) for name in names}
-        first_gap = np.where(self.n_gaps > 0, self.first_gap, later.first_gap + len(self.origin))
-        return Columns(**joined, n_gaps=self.n_gaps + later.n_gaps, first_gap=first_gap)
+        return Columns.joined([self, later])
 
 
-def scratch_bytes(n_rows: int, width: int) -> int:
-    return _BYTES_PER_VALUE * n_rows * min(_piece_columns(n_rows), width)
+def scratch_bytes(n_rows: int, width: int, piece_columns: int) -> int:
+    """A tile, and a piece as its tiles and as one."""
+    tile = min(_tile_columns(n_rows), width)
+    return n_rows * (_BYTES_PER_VALUE * tile + 2 * FLOAT64_BYTES * min(piece_columns, width))
 
 
-def _piece_columns(n_rows: int) -> int:
-    return max(_PIECE_VALUES // n_rows, _FEWEST_PIECE_COLUMNS)
+def _tile_columns(n_rows: int) -> int:
+    return max(_TILE_VALUES // n_rows, _FEWEST_TILE_COLUMNS)
 
 
-def _pieces(block: np.ndarray, start: int) -> Iterator[tuple[np.ndarray, int]]:
-    """A block in parts small enough to be copied, each with its first column's number."""
-    for span in threads.spans(block.shape[1], _piece_columns(len(block))):
-        yield block[:, span], start + span.start
+def _cut(block: np.ndarray, start: int, most: int) -> list[tuple[np.ndarray, int]]:
+    """A block in runs of columns, each with its first column's number."""
+    return [(block[:, span], start + span.start) for span in threads.spans(block.shape[1], most)]
 
 
 def inner_options(options: Options, shape: tuple[int, int]) -> Options:
@@ -87,12 +98,19 @@ def summarize_columns(
     options: Options,
     inner: Options,
     method: Method,
+    piece_columns: int,
 ) -> Summary:
     """The summary of the block's transpose, whose features are the data's rows."""
-    summary = Summary.empty(len(block))
-    for piece, first in _pieces(block, start):
-        z, _ = _fitted_space(piece, first, sample_weights, options, method.precision)
-        summary = merge(summary, summarize(z.T, first, None, inner, method), inner, same_pass=True)
+
+    def prepared(tile: tuple[np.ndarray, int]) -> np.ndarray:
+        return _fitted_space(*tile, sample_weights, options, method.precision)[0]
+
+    def of_piece(piece: tuple[np.ndarray, int]) -> Summary:
+        z = kernels.join(threads.each(prepared, _cut(*piece, _tile_columns(len(block)))), 1)
+        return summarize(z.T, piece[1], None, inner, method)
+
+    pieces = _cut(block, start, max(piece_columns, _tile_columns(len(block))))
+    summary = threads.fold(of_piece, pieces, partial(merge, options=inner, same_pass=True))
     return replace(summary, fits_float32=fits_float32(block.dtype)).compact(inner)
 
 
@@ -144,9 +162,8 @@ def _fitted_space(
     scaling = prepare.scaling(diagonal, weights[present].sum(), seen, options, numbers)
     if (scaling != 1).any():
         z *= scaling.astype(precision)
-    no_loadings = np.zeros((0, width))
     origin = origin.astype(np.float64)
-    return z, Columns(origin, offset, diagonal, observed, no_loadings, n_gaps, first_gap)
+    return z, Columns(origin, offset, diagonal, observed, (), n_gaps, first_gap)
 
 
 def _weights(sample_weights: np.ndarray, options: Options) -> np.ndarray:
@@ -159,10 +176,19 @@ def load(
     block: np.ndarray, start: int, sample_weights: np.ndarray, options: Options, left: np.ndarray
 ) -> Columns:
     """The last pass over one block of columns."""
-    pieces = (
-        _fitted_space(*each, sample_weights, options, "float64") for each in _pieces(block, start)
-    )
-    return reduce(Columns.merge, (replace(known, loadings=left @ z) for z, known in pieces))
+
+    def of_tile(tile: tuple[np.ndarray, int]) -> Columns:
+        z, known = _fitted_space(*tile, sample_weights, options, left.dtype.name)
+        return replace(known, loadings=(left @ z,))
+
+    # Each tile reads all the left vectors, which takes some columns to repay.
+    most = max(_tile_columns(len(block)), min(len(left), _MANY_COMPONENTS))
+    return Columns.joined(threads.each(of_tile, _cut(block, start, most)))
+
+
+def left_vectors(left: Spectrum, precision: str) -> np.ndarray:
+    """For `load`. Many of them are worth float32, if that was enough to find them."""
+    return left.vectors.astype(precision if len(left.vectors) > _MANY_COMPONENTS else "float64")
 
 
 def rows_left_out(columns: Columns, sample_weights: np.ndarray, options: Options) -> np.ndarray:
@@ -200,11 +226,27 @@ def assemble(
         if has_fills
         else None,
     )
-    loadings = columns.loadings if seen.all() else columns.loadings[:, seen]
-    _, left, _ = linalg.row_spectrum(loadings, len(loadings))
-    vectors = np.zeros((len(left), len(seen)))
-    vectors[:, seen] = linalg.orthonormal(left @ loadings)
-    spectrum = Spectrum(inner.eigenvalues, vectors, inner.errors[: len(vectors)])
+    loadings = np.hstack(columns.loadings, dtype=np.float64)
+    tol, _ = options.tolerance(summary.fits_float32)
+    vectors = _components(loadings if seen.all() else loadings[:, seen], tol)
+    if not seen.all():
+        vectors, of_seen = np.zeros((len(vectors), len(seen))), vectors
+        vectors[:, seen] = of_seen
+    spectrum = replace(inner, vectors=vectors, errors=inner.errors[: len(vectors)])
     # The loadings are the data seen through orthonormal vectors, so they never overstate it.
     rest = spectrum.eigenvalues[len(vectors) - 1] + spectrum.errors.sum()
-    return Solution(svd.with_leading(summary, options, columns.loadings, rest, 0.0), spectrum)
+    is_rounded = any(part.dtype == np.float32 for part in columns.loadings)
+    uncertain = is_rounded * ROUNDING["float32"] * spectrum.eigenvalues[0]
+    return Solution(svd.with_leading(summary, options, loadings, rest, uncertain), spectrum)
+
+
+def _components(loadings: np.ndarray, tol: float) -> np.ndarray:
+    """The loadings' right singular vectors, which the loadings nearly are already."""
+    norms = np.sqrt(np.einsum("ij,ij->i", loadings, loadings))
+    if len(loadings) > _MANY_COMPONENTS and norms.all():
+        vectors = loadings / norms[:, None]
+        mixes = np.random.default_rng(0).standard_normal((4, len(vectors)))
+        if np.abs(mixes @ vectors @ vectors.T - mixes).max() < tol:
+            return vectors
+    _, left, _ = linalg.row_spectrum(loadings, len(loadings))
+    return linalg.orthonormal(left @ loadings)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import zip_longest
 
 import numpy as np
 
@@ -16,16 +18,20 @@ from streampca.core.filling import Observed
 from streampca.core.form import Spectrum
 from streampca.core.options import Options
 from streampca.core.solvers import Method, Solution, svd
-from streampca.core.spectrum import decompose
+from streampca.core.spectrum import components_foreseen, decompose
 from streampca.core.summarize import summarize
 from streampca.core.summary import Summary, merge
-from streampca.engine.plan import Plan
+from streampca.engine.plan import Plan, check_components
 from streampca.engine.reduction import Reduction, Runner
 
 log = logging.getLogger("streampca")
 
 # A sample is taken from this many blocks, in case the first is unlike the rest.
 _SAMPLED_BLOCKS = 2
+# The rows of a sample that tells how many components a share takes.
+_SAMPLED_FOR_A_SHARE = 1024
+# Whoever asks for a share and would get more components than this has seldom meant it.
+_MANY_COMPONENTS = 1000
 
 
 @dataclass(frozen=True)
@@ -53,9 +59,9 @@ def fit(
     is_flawed = prior is not None and (prior.precision == "float32" or prior.fills is not None)
     passes = _Passes(runner, plans[0], options, sample_weights, prior, start)
     with runner.rows.placing_errors():
-        for plan in plans:
-            is_last = plan is plans[-1] or (is_flawed and plan.attempt.precision == "float64")
-            passes = passes.under(plan)
+        for plan, following in zip_longest(plans, plans[1:]):
+            is_last = not following or (is_flawed and plan.attempt.precision == "float64")
+            passes = passes.under(plan, None if is_last else following)
             solved = _attempt(passes, is_last)
             if solved is None:
                 continue
@@ -65,8 +71,9 @@ def fit(
             log.info(
                 "%s in %s is not enough here; trying harder.", attempt.solver, attempt.precision
             )
-    runner.kept.clear()
+    runner.forget()
     assert solved is not None
+    passes.advise(len(solved.spectrum.vectors))
     return solved
 
 
@@ -74,6 +81,8 @@ def _attempt(passes: _Passes, is_last: bool) -> Solved | None:
     """None if it turns out, before the end, that a later plan should take over."""
     plan, options = passes.plan, passes.options
     solver = solvers.named(plan.attempt.solver)
+    if min(plan.problem.n_rows, plan.problem.width) > _MANY_COMPONENTS:
+        passes.advise(passes.components_foreseen())
     if not is_last and solver.would_miss(passes, plan.attempt, plan.problem):
         return None
     try:
@@ -103,18 +112,41 @@ class _Passes:
     sample_weights: np.ndarray | None
     prior: Summary | None
     earlier_components: np.ndarray | None
+    patience: float = math.inf
+    _advised: set[int] = field(default_factory=set)
+    _foreseen: int | None = None
     _means: np.ndarray | None = None
     _samples: dict[int, Summary] = field(default_factory=dict)
 
-    def under(self, plan: Plan) -> _Passes:
+    def under(self, plan: Plan, following: Plan | None) -> _Passes:
         """The same for another plan, with what is known already if it reads the same blocks."""
-        before, after = self.plan.partition, plan.partition
-        if before.side == after.side and np.array_equal(before.cuts, after.cuts):
+        patience = math.inf if following is None else following.cost / plan.cost * plan.passes
+        if self.plan.partition.has_blocks_of(plan.partition):
             if self.plan.keep and not plan.keep:
-                self.runner.kept.clear()
-            return replace(self, plan=plan)
-        self.runner.kept.clear()
-        return replace(self, plan=plan, _samples={})
+                self.runner.forget()
+            return replace(self, plan=plan, patience=patience)
+        self.runner.forget()
+        return replace(self, plan=plan, patience=patience, _samples={})
+
+    def components_foreseen(self) -> int:
+        problem = self.plan.problem
+        if problem.options.share is None:
+            return problem.n_components
+        if self._foreseen is None:
+            sample, most = self.sample(_SAMPLED_FOR_A_SHARE), min(problem.n_rows, problem.width)
+            self._foreseen = components_foreseen(sample, problem.options, most)
+        return self._foreseen
+
+    def advise(self, count: int) -> None:
+        """Say once, and as early as it is known, that a share takes very many components."""
+        if self.options.share and count > _MANY_COMPONENTS and not self._advised:
+            self._advised.add(count)
+            log.warning(
+                "Keeping %g%% of the variance takes about %s components here, most of them likely "
+                "noise. A count, such as `n_components=50`, is far faster.",
+                100 * self.options.share,
+                f"{round(count, -2):,}",
+            )
 
     @property
     def n_blocks(self) -> int:
@@ -138,16 +170,14 @@ class _Passes:
         return summary if self.prior is None else merge(self.prior, summary, options)
 
     def sample(self, n_rows: int) -> Summary:
-        """Its blocks are kept, so that none is read twice."""
         if n_rows not in self._samples:
             partition, n_blocks = self.plan.partition, min(self.n_blocks, _SAMPLED_BLOCKS)
-            first_blocks = replace(partition, cuts=partition.cuts[: n_blocks + 1], tasks=n_blocks)
             chunk = partial(
                 _head, self._summarizer(svd.Stack()), partition.side, n_rows // n_blocks
             )
             combine = partial(merge, options=self.plan.problem.options, same_pass=True)
             reduction = Reduction(None, chunk, combine)
-            self._samples[n_rows] = self.runner.reduce(reduction, first_blocks, keep=True)
+            self._samples[n_rows] = self.runner.sample(reduction, partition, n_blocks)
         return self._samples[n_rows]
 
     def _summarizer(self, method: Method) -> Callable[[Block, int], Summary]:
@@ -158,6 +188,7 @@ class _Passes:
                 options=self.options,
                 inner=self.plan.problem.options,
                 method=method,
+                piece_columns=self.plan.attempt.needs.worthwhile_rows,
             )
         return partial(_summarize_rows, self.sample_weights, self.options, method, self._fill())
 
@@ -212,7 +243,10 @@ def _solve_transposed(passes: _Passes, solver: solvers.Solver) -> Solution:
         weights = passes.all_weights
         solution = solver.solve(passes, plan.attempt, inner)
         left = decompose(solution.summary, inner, solution.spectrum)
-        chunk = partial(transposed.load, sample_weights=weights, options=options, left=left.vectors)
+        passes.advise(len(left.vectors))
+        check_components(len(left.vectors), plan.problem.n_rows, options, passes.runner.machine)
+        vectors = transposed.left_vectors(left, solution.summary.precision)
+        chunk = partial(transposed.load, sample_weights=weights, options=options, left=vectors)
         reduction = Reduction("components", chunk, transposed.Columns.merge)
         columns = passes.runner.reduce(reduction, plan.partition, plan.keep)
         left_out = transposed.rows_left_out(columns, weights, options)

@@ -15,6 +15,7 @@ from numbers import Real
 from typing import Any
 
 from streampca.core.threads import one_blas_thread
+from streampca.engine.in_order import run_in_order
 from streampca.errors import InputError, require
 from streampca.sources.rows import Rows
 
@@ -87,9 +88,12 @@ class Machine:
         """Where to work on some rows. Those in memory would take longer to send than to do here."""
         return self.here if rows.resident else self
 
-    def compute(self, graph: dict[Any, Any], keys: list[Any], workers: int) -> Any:
+    def compute(self, graph: dict[Any, Any], keys: list[Any], workers: int, is_tree: bool) -> Any:
         if self.get is not None:
             return self.get(graph, keys)
+        if is_tree:
+            with one_blas_thread:
+                return run_in_order(graph, keys, workers)
         import dask.threaded
 
         # With a pool of our own, no task is still writing once a failure is reported.

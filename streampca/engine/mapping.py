@@ -11,29 +11,31 @@ from typing import Any
 import numpy as np
 
 from streampca.core import kernels, threads
-from streampca.core.blocks import Block
-from streampca.core.scoring import in_pieces
+from streampca.core.blocks import COLUMNS, Block
+from streampca.core.scoring import Scorer, in_pieces
+from streampca.engine.by_columns import ColumnScorer
 from streampca.engine.machine import Machine
-from streampca.engine.partition import divide_for_output
+from streampca.engine.partition import Partition, divide_for_output
 from streampca.engine.reduction import Reduction, Runner
 from streampca.sources.formats.arrays import as_block
 from streampca.sources.rows import Rows
 
 RowFunction = Callable[[Block, int], np.ndarray]
+#: A method of the scorer that gives something for each row of a block.
+PerRow = Callable[[Scorer, Block, int], np.ndarray]
 
 
-def map_rows(
-    rows: Rows,
-    function: RowFunction,
-    empty: np.ndarray,
-    machine: Machine,
-    model_shape: tuple[int, ...],
-) -> Any:
-    """`function(block, start)` for all rows, shaped as the sample axes then `empty.shape[1:]`."""
+def map_rows(rows: Rows, scorer: Scorer, method: PerRow, machine: Machine) -> Any:
+    """`method` for all rows, shaped as the sample axes and then as it shapes a row's result."""
+    function, model_shape = partial(method, scorer), scorer.model.components.shape
+    empty = function(np.empty((0, rows.shape[1]), rows.dtype), 0)
     tail, shape = empty.shape[1:], rows.sample_shape
     if not rows.shape[0]:
         return empty.reshape(*shape, *tail)
-    partition, chunk = divide_for_output(rows, machine, model_shape, 8 * int(np.prod(tail)))
+    by_columns = method is not Scorer.reconstruct
+    partition, chunk = divide_for_output(
+        rows, machine, model_shape, 8 * int(np.prod(tail)), by_columns=by_columns
+    )
     if rows.resident:
         result = np.empty((rows.shape[0], *tail), empty.dtype)
 
@@ -48,16 +50,28 @@ def map_rows(
     import dask
     import dask.array as da
 
+    if partition.side == COLUMNS:  # One task, whose passes use the cores of its machine.
+        task = partial(_by_columns, rows, scorer, method, machine.here, partition)
+        whole = dask.delayed(task, name=_name(), traverse=False)(dask_key_name=_name())
+        return da.from_delayed(whole, (rows.shape[0], *tail), empty.dtype).reshape(*shape, *tail)
     function = partial(_piecewise, function, model_shape)
     if partition.in_graph:
         flat = map_dask(rows.lazy(0, partition.cuts), function, empty)
         return flat.reshape(*shape, *tail)
     chunks = da.core.normalize_chunks((*chunk, *tail), (*shape, *tail))
-    work = partial(_read_and_apply, function, chunk, partition.threads)
+    work = partial(_read_and_apply, function, chunk, partition.threads, partition.room)
     # As a node of its own, the snapshot goes once to each worker, and not with each task.
     shared = dask.delayed(rows, name=_name(), traverse=False)
     meta = np.empty((0,) * len(chunks), empty.dtype)
     return da.map_blocks(work, shared, chunks=chunks, meta=meta, name=_name())
+
+
+def _by_columns(
+    rows: Rows, scorer: Scorer, method: PerRow, machine: Machine, partition: Partition
+) -> np.ndarray:
+    with rows.placing_errors():
+        of_all_rows = ColumnScorer(scorer, Runner(rows, machine, is_checked=False), partition)
+        return method(of_all_rows, np.empty((0, 0), rows.dtype), 0)
 
 
 def _piecewise(
@@ -66,15 +80,15 @@ def _piecewise(
     return kernels.join(in_pieces(function, model_shape, block, start), 0)
 
 
-def mean_of_rows(
-    rows: Rows, function: RowFunction, machine: Machine, model_shape: tuple[int, ...]
-) -> float:
-    """The mean of `function`'s values that are not NaN, within the budget."""
+def mean_of_rows(rows: Rows, scorer: Scorer, method: PerRow, machine: Machine) -> float:
+    """The mean of `method`'s values that are not NaN, within the budget."""
     machine = machine.for_rows(rows)
-    partition, _ = divide_for_output(rows, machine, model_shape, 8)
+    partition, _ = divide_for_output(rows, machine, scorer.model.components.shape, 8, None, True)
+    if partition.side == COLUMNS:
+        return float(np.nanmean(_by_columns(rows, scorer, method, machine, partition)))
     with rows.placing_errors():
         total, count = Runner(rows, machine).reduce(
-            Reduction(None, partial(_sum, function), np.add), partition
+            Reduction(None, partial(_sum, partial(method, scorer)), np.add), partition
         )
     return float(total / count) if count else np.nan
 
@@ -110,12 +124,18 @@ def _apply(
 
 
 def _read_and_apply(
-    function: RowFunction, chunk: tuple[int, ...], allowed: int, rows: Rows, block_id: Any = None
+    function: RowFunction,
+    chunk: tuple[int, ...],
+    allowed: int,
+    room: int,
+    rows: Rows,
+    block_id: Any = None,
 ) -> np.ndarray:
     shape = rows.sample_shape
     corner = [index * size for index, size in zip(block_id, chunk, strict=False)]
     box = [min(size, length - at) for size, length, at in zip(chunk, shape, corner, strict=True)]
     start = int(np.ravel_multi_index(corner, shape))
     with threads.one_blas_thread, threads.allowing(allowed), rows.placing_errors():
-        result = function(rows.read(0, start, start + int(np.prod(box))), start)
+        [block] = rows.blocks([(start, start + int(np.prod(box)))], room)
+        result = function(block, start)
     return result.reshape(*box, *result.shape[1:])

@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from streampca.core.blocks import ROWS
+from streampca.core.blocks import COLUMNS, ROWS
 from streampca.core.kernels.dense import SCORING_TILE_VALUES
 from streampca.core.solvers import FLOAT64_BYTES, Needs
 from streampca.engine.machine import BASE_BYTES, Machine, format_bytes
@@ -23,6 +24,10 @@ from streampca.sources.rows import Rows
 BLOCK_BYTES = 2**24
 #: More tasks would burden a scheduler, and gain nothing on a thousand cores.
 MAX_TASKS = 4096
+#: Room for this many tasks at once comes before any that only saves merges or passes. It is not
+#: the number of cores, on which no result may depend.
+TASKS_FIRST = 4
+_FEW_LEVELS = 3
 # Blocks may be this many times larger to hold a chunk or repay a merge, and half as many times
 # smaller so that small data still makes this many of them.
 _BLOCK_RANGE = 16
@@ -38,12 +43,18 @@ _COPIES_OF_OUTPUT = 3
 _INDEX_BYTES = 8
 # Another thread in a task pays from this many bytes of a block on.
 _BYTES_PER_THREAD = 2**20
+# What a core can work through while a reply of several megabytes is on its way.
+_AHEAD_BYTES_PER_THREAD = 2**27
 # A budget that decodes each chunk only once is advised if it is within this many times the least.
 _ADVISED_WITHIN = 3
 # The mergeable statistics of a report, apart from two sums for each feature.
 _STATISTICS_BYTES = 2**20
 # Rows of a block that repay reading the model, for each component and at most.
 _ROWS_PER_COMPONENT, _WORTHWHILE_ROWS = 2, 512
+# Scoring by columns takes two passes, so it pays once rows would decode each chunk more often.
+_COLUMN_PASSES = 2
+# Whole rows that a report keeps.
+_ROWS_SHOWN = 20
 # Rows that the only chunk of an output has room for, so that appending does not rechunk it.
 _ROOM_TO_APPEND = 1024
 
@@ -65,6 +76,10 @@ class Partition:
     threads: int  # For each task: above 1 if there are too few tasks to keep the cores busy.
     decodes: int  # How often each chunk is decoded: above 1 if all its lines do not fit.
     in_graph: bool  # Whether the blocks are those of a Dask array's own graph, and not read.
+    room: (
+        int  # Bytes on their way from an object store, and to one: here, or in each worker's task.
+    )
+    task_bytes: int
     peak: int  # Projected bytes in this process.
     budget: int
     needed: int  # The least budget that would do.
@@ -74,6 +89,14 @@ class Partition:
     @property
     def fits(self) -> bool:
         return self.needed <= self.budget and self.lacking <= 0
+
+    def has_blocks_of(self, other: Partition) -> bool:
+        return self.side == other.side and np.array_equal(self.cuts, other.cuts)
+
+    def cuts_of(self, first: int, last: int) -> list[list[int]]:
+        """Those of each of some tasks."""
+        bounds = [i * (len(self.cuts) - 1) // self.tasks for i in range(first, last + 1)]
+        return [self.cuts[low : high + 1].tolist() for low, high in pairwise(bounds)]
 
     def refusal(self, rows: Rows) -> InputError:
         if self.needed <= self.budget:
@@ -123,8 +146,11 @@ class _TaskMemory:
         copies = 2 if rows.is_plain else 3
         masks_of_gaps = 2 * line / rows.dtype.itemsize
         working = copies * line + masks_of_gaps + _COPIES_OF_OUTPUT * needs.output + _BYTES_PER_LINE
-        own = needs.result + needs.scratch
-        return [(own + rows.chunk_bytes, line), (own + rows.chunk_bytes // 2, working)]
+        own, replies = needs.result + needs.scratch, line * rows.is_remote
+        return [
+            (own + rows.chunk_bytes, line + replies),
+            (own + rows.chunk_bytes // 2, working + replies),
+        ]
 
     def bytes_for(self, lines: int) -> int:
         return int(max(fixed + lines * each for fixed, each in self._phases()))
@@ -164,7 +190,9 @@ def divide(rows: Rows, machine: Machine, side: int, needs: Needs) -> Partition:
     each = task.bytes_for(longest)
 
     # Merging in a tree holds one more result for each level, so large results get fewer tasks.
-    levels = int(min(max((free - each) / 2 / max(needs.result, 1), 1), math.log2(MAX_TASKS)))
+    # Beyond a few levels, room for several tasks at once comes first.
+    alone, shared = ((free - count * each) / 2 / max(needs.result, 1) for count in (1, TASKS_FIRST))
+    levels = int(min(max(min(alone, _FEW_LEVELS), shared, 1), math.log2(MAX_TASKS)))
     tasks = n_blocks if in_graph else min(n_blocks, 2**levels)
     tree = needs.result * max(min(levels, math.ceil(math.log2(tasks))) - 1, 0)
 
@@ -178,6 +206,12 @@ def divide(rows: Rows, machine: Machine, side: int, needs: Needs) -> Partition:
         threads = min(machine.threads // workers, 1 + affordable, 1 + useful)
         running = workers * (each + (threads - 1) * per_thread)
 
+    # Of what is left, half may wait to be decoded. As much may wait to be written.
+    spare = max(free - tree - (running if is_here else each), 0)
+    ahead = min(spare // 2, _AHEAD_BYTES_PER_THREAD * (workers * threads if is_here else 1))
+    own_replies = int(longest * line + rows.chunk_bytes // 2) * (workers if is_here else 1)
+    running += ahead if rows.is_remote and is_here else 0
+
     def budget_for(lines: int) -> int:
         return held + max(needs.after, task.bytes_for(lines) if is_here else 0)
 
@@ -190,6 +224,8 @@ def divide(rows: Rows, machine: Machine, side: int, needs: Needs) -> Partition:
         threads=threads,
         decodes=math.ceil(chunk_lines / most),
         in_graph=in_graph,
+        room=own_replies + ahead,
+        task_bytes=each,
         peak=held + max(tree + running, needs.after),
         budget=machine.budget,
         needed=needed,
@@ -224,11 +260,13 @@ def divide_for_output(
     model_shape: tuple[int, ...],
     output_bytes: int,
     step: int | None = None,
+    by_columns: bool = False,
 ) -> tuple[Partition, tuple[int, ...]]:
     """A pass that writes `output_bytes` for each row, and the shape of its output's chunks.
 
     Each block is exactly one output chunk, so no chunk can have two writers. `step` asks for the
-    chunks of an output that exists, if memory allows them.
+    chunks of an output that exists, if memory allows them. If `by_columns` is allowed and decodes
+    less, the blocks are of columns instead, and all the output is held in memory.
     """
     if not rows.shape[0]:
         raise InputError(f"{rows.name} has no rows (n_samples=0), so there is nothing to score.")
@@ -245,6 +283,9 @@ def divide_for_output(
         worthwhile_rows=min(_ROWS_PER_COMPONENT * k, _WORTHWHILE_ROWS),
     )
     partition = divide(rows, machine, ROWS, needs)
+    columns = _columns_for_scoring(rows, machine, model_shape, partition) if by_columns else None
+    if columns is not None:
+        return columns, _chunk(shape, step or min(BLOCK_BYTES // output_bytes + 1, rows.shape[0]))
     if not partition.fits:
         raise partition.refusal(rows)
     sizes, counts = np.unique(np.diff(partition.cuts), return_counts=True)
@@ -253,14 +294,44 @@ def divide_for_output(
         step = int(sizes[(sizes * counts).argmax()])  # The size that most rows are read in.
         if len(partition.cuts) == 2 and len(shape) == 1:
             step = max(step, min(_ROOM_TO_APPEND, modest))
-
-    # A chunk is a box: whole trailing axes, part of one axis, and one position of those before.
-    axis = next(i for i in range(len(shape)) if math.prod(shape[i + 1 :]) <= step)
-    unit = math.prod(shape[axis + 1 :])
-    chunk = (1,) * axis + (step // unit, *shape[axis + 1 :])
-    before = np.arange(math.prod(shape[:axis])) * shape[axis]
-    cuts = np.append(
-        unit * np.add.outer(before, np.arange(0, shape[axis], chunk[axis])), rows.shape[0]
-    )
+    chunk = _chunk(shape, step)
+    cuts = output_cuts(shape, chunk)
     tasks = len(cuts) - 1 if partition.in_graph else min(len(cuts) - 1, MAX_TASKS)
     return replace(partition, cuts=cuts, tasks=tasks, workers=min(partition.workers, tasks)), chunk
+
+
+def _columns_for_scoring(
+    rows: Rows, machine: Machine, model_shape: tuple[int, ...], by_rows: Partition
+) -> Partition | None:
+    """None unless it does better than blocks of rows."""
+    is_fine = by_rows.fits and by_rows.decodes <= _COLUMN_PASSES
+    if is_fine or rows.resident or rows.is_reordered or len(rows.edges(COLUMNS)) == 2:
+        return None
+    (n_rows, width), (k, features) = rows.shape, model_shape
+    scores = FLOAT64_BYTES * n_rows * (k + 3)  # With each row's squares and gaps.
+    model_bytes = FLOAT64_BYTES * (k + 2) * features
+    needs = Needs(
+        result=scores,
+        scratch=2 * FLOAT64_BYTES * SCORING_TILE_VALUES + 2 * scores,
+        output=FLOAT64_BYTES * k,  # A block's part of the components.
+        shared=2 * model_bytes + 2 * scores + _ROWS_SHOWN * rows.dtype.itemsize * width,
+        after=2 * scores + _BYTES_PER_LINE * n_rows,
+    )
+    columns = divide(rows, machine, COLUMNS, needs)
+    decodes_less = not by_rows.fits or _COLUMN_PASSES * columns.decodes < by_rows.decodes
+    return columns if columns.fits and decodes_less else None
+
+
+def _chunk(shape: tuple[int, ...], step: int) -> tuple[int, ...]:
+    """A box of about `step` rows: whole trailing axes, part of one, one position of the others."""
+    axis = next(i for i in range(len(shape)) if math.prod(shape[i + 1 :]) <= step)
+    return (1,) * axis + (step // math.prod(shape[axis + 1 :]), *shape[axis + 1 :])
+
+
+def output_cuts(shape: tuple[int, ...], chunk: tuple[int, ...]) -> np.ndarray:
+    """The flat rows at which such boxes meet."""
+    axis = next(i for i in range(len(shape)) if chunk[i + 1 :] == shape[i + 1 :])
+    unit = math.prod(shape[axis + 1 :])
+    before = np.arange(math.prod(shape[:axis])) * shape[axis]
+    starts = unit * np.add.outer(before, np.arange(0, shape[axis], chunk[axis]))
+    return np.append(starts, math.prod(shape))

@@ -9,23 +9,26 @@ from streampca.core import solvers, stream, transposed
 from streampca.core.blocks import COLUMNS, ROWS, fits_float32
 from streampca.core.options import SOLVERS, Options
 from streampca.core.prepare import fills_gaps
+from streampca.core.shifting import FLOAT32_TOLERANCE
 from streampca.core.solvers import COPY_COST, FLOAT64_BYTES, Attempt, Problem, covariance, svd
 from streampca.core.summary import Summary
 from streampca.engine.machine import BASE_BYTES, Machine, format_bytes
-from streampca.engine.partition import BLOCK_BYTES, Partition, divide, line_bytes
+from streampca.engine.partition import BLOCK_BYTES, TASKS_FIRST, Partition, divide, line_bytes
 from streampca.errors import InputError
 from streampca.sources.rows import Rows
 
 # A share of variance is planned as this many components.
 _COMPONENTS_OF_A_SHARE = 100
-# float32 products need at least this tolerance, and pay only from this many values on.
-_FLOAT32_TOLERANCE, _FLOAT32_VALUES = 1e-6, 2**22
+# float32 products pay only from this many values on.
+_FLOAT32_VALUES = 2**22
 # Below this many features, nothing beats a direct solver the right way round.
 _NARROW = 256
 # Of reading and decoding one byte, in the solvers' units.
 _READ_COST = 150
 # A summary that takes more rows exactly is worth twice the time, and about a second more.
 _EXACT_FACTOR, _EXACT_COST = 2, 1e11
+# A large source that is read as one block leaves cores idle, in its reading and in its merges.
+_LARGE_BLOCK_BYTES, _ONE_BLOCK_FACTOR = 16 * BLOCK_BYTES, 3
 # The components are held this many times over while they are assembled, signed and saved. On the
 # transposed route, so are the loadings that they come from.
 _COPIES_OF_COMPONENTS = 3
@@ -42,7 +45,13 @@ class Plan:
     partition: Partition
     passes: int  # Expected, with those that the route adds to the solver's.
     keep: bool  # Whether decoded blocks stay in memory between passes.
-    cost: float = field(repr=False)
+    cost: float = field(repr=False)  # Of its work.
+
+    @property
+    def rank(self) -> float:
+        """Its cost, with a handicap if its summary will not take more rows exactly."""
+        is_exact = self.attempt.keeps_all and not self.problem.is_transposed
+        return self.cost if is_exact else _EXACT_FACTOR * self.cost + _EXACT_COST
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -71,7 +80,7 @@ def plan_fit(rows: Rows, options: Options, machine: Machine, prior: Summary | No
     ]
     # Whoever names a direct solver wants a summary that is exact, which a transposed one is not.
     is_named = options.solver != "auto"
-    plans.sort(key=lambda p: (is_named and p.attempt.keeps_all and p.problem.is_transposed, p.cost))
+    plans.sort(key=lambda p: (is_named and p.attempt.keeps_all and p.problem.is_transposed, p.rank))
     fitting = [plan for plan in plans if plan.partition.fits]
     if not fitting:
         partitions = (plan.partition for plan in plans)
@@ -91,9 +100,7 @@ def _problems(rows: Rows, options: Options, prior: Summary | None) -> list[Probl
         expected_components(options, n_rows + (prior.n_used if prior else 0), width),
         options,
         rows.density,
-        may_use_float32=is_dense
-        and tol >= _FLOAT32_TOLERANCE
-        and n_rows * width >= _FLOAT32_VALUES,
+        may_use_float32=tol >= FLOAT32_TOLERANCE and n_rows * width >= _FLOAT32_VALUES,
         prior=prior,
     )
     can_transpose = is_dense and not (prior or rows.is_reordered or options.n_components == "mle")
@@ -117,7 +124,8 @@ def _attempts(problem: Problem) -> list[Attempt]:
 def _plan(rows: Rows, machine: Machine, problem: Problem, attempt: Attempt) -> Plan:
     partition = _partition(rows, machine, problem, attempt)
     if attempt.passes > 1 and partition.fits:  # An iteration may trade memory for passes.
-        roomy = replace(problem, spare_bytes=machine.budget - partition.needed)
+        spare = machine.budget - partition.needed - TASKS_FIRST * partition.task_bytes
+        roomy = replace(problem, spare_bytes=max(spare, 0))
         attempts = solvers.named(attempt.solver).attempts(roomy)
         attempt = next(each for each in attempts if each.precision == attempt.precision)
         partition = _partition(rows, machine, problem, attempt)
@@ -135,8 +143,8 @@ def _plan(rows: Rows, machine: Machine, problem: Problem, attempt: Attempt) -> P
         cost += problem.n_rows * problem.width * (2 * COPY_COST * passes + 4 * problem.n_components)
     if not rows.resident:
         cost += _READ_COST * data_bytes * partition.decodes * (1 if keep else passes)
-    if problem.is_transposed or not attempt.keeps_all:
-        cost = _EXACT_FACTOR * cost + _EXACT_COST
+    if not rows.resident and len(partition.cuts) == 2 and data_bytes > _LARGE_BLOCK_BYTES:
+        cost *= _ONE_BLOCK_FACTOR
     return Plan(attempt, problem, partition, passes, keep, cost)
 
 
@@ -145,9 +153,22 @@ def _partition(rows: Rows, machine: Machine, problem: Problem, attempt: Attempt)
     needs = attempt.needs
     if not problem.is_transposed:
         return divide(rows, machine, ROWS, replace(needs, after=needs.after + components))
-    scratch = needs.scratch + transposed.scratch_bytes(rows.shape[0], problem.n_rows)
+    scratch = needs.scratch + transposed.scratch_bytes(
+        rows.shape[0], problem.n_rows, needs.worthwhile_rows
+    )
     needs = replace(needs, scratch=scratch, after=needs.after + 2 * components)
     return divide(rows, machine, COLUMNS, needs)
+
+
+def check_components(count: int, width: int, options: Options, machine: Machine) -> None:
+    """Refuse a share of the variance that has turned out to take more than the budget holds."""
+    needed = BASE_BYTES + (_COPIES_OF_COMPONENTS + 1) * FLOAT64_BYTES * count * width
+    if options.share and needed > machine.budget:
+        raise InputError(
+            f"`n_components={options.share}` takes {count:,} components, more than fit in the "
+            f"{format_bytes(machine.budget)} of memory allowed. Give a count, such as "
+            f"`n_components=50`, or `memory='{format_bytes(needed)}'`."
+        )
 
 
 def check_solving(

@@ -11,9 +11,10 @@ import logging
 import time
 import uuid
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
@@ -24,6 +25,7 @@ from streampca.engine.machine import Machine
 from streampca.engine.partition import Partition
 from streampca.sources.receipt import Receipt
 from streampca.sources.rows import Rows
+from streampca.transfers import Transfers
 
 log = logging.getLogger("streampca")
 
@@ -72,17 +74,39 @@ class _Work:
     tolerant: bool
     kept: Kept
     keep: bool
+    room: int
+    transfers: Transfers | None = None  # Of the whole pass, if its tasks run in this process.
 
     def subtree(self, tasks: list[list[int]], given: Block = None) -> tuple[Any, Receipt]:
         """Some tasks, each given by its cuts, merged just as separate ones would have been."""
+        if self.transfers is None:
+            with closing(self.transfers_for(tasks, 1)) as transfers:
+                result = replace(self, transfers=transfers).subtree(tasks, given)
+                transfers.finish_writes()
+            return result
         with one_blas_thread:
             if len(tasks) == 1:
                 return self.task(tasks[0], given)
             middle = _middle(0, len(tasks))
             return self._combine(self.subtree(tasks[:middle]), self.subtree(tasks[middle:]))
 
+    def transfers_for(self, tasks: list[list[int]], workers: int) -> Transfers:
+        """For the blocks of some tasks, in the order in which so many workers come to them."""
+        if self.rows is None or not self.rows.is_remote:
+            return Transfers((), lambda _: [], self.room)
+        blocks = [
+            block
+            for first in range(0, len(tasks), workers)
+            for side_by_side in zip_longest(*map(pairwise, tasks[first : first + workers]))
+            for block in side_by_side
+            if block and (self.side, *block) not in self.kept
+        ]
+        rows, side = self.rows, self.side
+        return Transfers(blocks, lambda block: rows.requests(side, *block), self.room)
+
     def task(self, cuts: list[int], given: Block = None) -> tuple[Any, Receipt]:
-        with allowing(self.threads):
+        assert self.transfers is not None
+        with allowing(self.threads), self.transfers.writing():
             results = (self._chunk(start, stop, given) for start, stop in pairwise(cuts))
             return reduce(self._combine, results)
 
@@ -98,8 +122,9 @@ class _Work:
         if block is None and key in self.kept:
             block, receipt = self.kept.pop(key)
         elif block is None:
-            assert self.rows is not None
-            block = self.rows.read(self.side, start, stop, receipt)
+            assert self.rows is not None and self.transfers is not None
+            with self.transfers.reading((start, stop)):
+                block = self.rows.read(self.side, start, stop, receipt)
         if self.keep:
             self.kept[key] = block, receipt
         return self.reduction.chunk(block, start), receipt
@@ -112,42 +137,97 @@ class Runner:
     rows: Rows
     machine: Machine
     checkpoints: Checkpoints | None = None
+    is_checked: bool = True  # Whether the rows' record will be checked before a commit.
     kept: Kept = field(default_factory=dict)
+    # What a sample has asked for ahead, for the pass over this partition that is likely to follow.
+    _begun: tuple[Partition, Transfers] | None = None
+    _saving_seconds: float = 0.0  # What a checkpoint is expected to take.
 
     def reduce(
         self, reduction: Reduction[Result], partition: Partition, keep: bool = False
     ) -> Result:
         """One pass. `keep` leaves the blocks in memory for the next."""
+        checkpoints = None if reduction.key is None else self.checkpoints
+        key = (reduction.key, partition.side, partition.tasks, partition.cuts)
+        began = time.monotonic()
+        saved = checkpoints.load(key) if checkpoints else None
+        # In an object store even a look takes a while, and saving will take no less.
+        self._saving_seconds = max(self._saving_seconds, 0 if saved else time.monotonic() - began)
+        done: dict[Span, Any] = {(first, last): value for first, last, value in saved or ()}
+        work = self._work(reduction, partition, keep, _reached(done))
+
+        def save(done: dict[Span, Any]) -> None:
+            if work.transfers is not None:
+                work.transfers.finish_writes()
+            assert checkpoints is not None
+            checkpoints.save(key, [(*span, value) for span, value in done.items()])
+
+        try:
+            result, receipt = self._run(work, partition, done, save if checkpoints else None)
+            if work.transfers is not None:
+                work.transfers.finish_writes()
+        finally:
+            if work.transfers is not None:
+                work.transfers.close()
+        self.rows.receipt.absorb(receipt, self.rows.name)
+        return result
+
+    def sample(self, reduction: Reduction[Result], partition: Partition, n_blocks: int) -> Result:
+        """Of the first blocks alone. They are kept, so that none is read twice."""
+        work = self._work(reduction, partition, True, 0)
+        first_blocks = replace(partition, cuts=partition.cuts[: n_blocks + 1], tasks=n_blocks)
+        result, _ = self._run(work, first_blocks, {}, None)
+        self._begun = None if work.transfers is None else (partition, work.transfers)
+        return result
+
+    def forget(self) -> None:
+        """Let go of the blocks that were kept, and of the replies that wait."""
+        self.kept.clear()
+        self._forget_replies()
+
+    def _forget_replies(self) -> None:
+        if self._begun is not None:
+            self._begun[1].close()
+        self._begun = None
+
+    def _work(
+        self, reduction: Reduction[Any], partition: Partition, keep: bool, first_task: int
+    ) -> _Work:
         rows, is_here = self.rows, self.machine.shares_memory
         work = _Work(
             reduction,
             rows=None if partition.in_graph else rows,
             side=partition.side,
             threads=partition.threads,
-            tolerant=rows.is_trackable,  # Their record will be checked before the commit.
+            tolerant=self.is_checked and rows.is_trackable,
             kept=self.kept,
             keep=keep and is_here,
+            room=partition.room,
         )
-        if partition.tasks == 1 and is_here and not partition.in_graph:
-            result, receipt = work.task(partition.cuts.tolist())  # A graph would take longer.
-        else:
-            result, receipt = self._in_rounds(work, partition)
-        if partition.cuts[-1] == rows.shape[partition.side]:  # Not a sample of the first blocks.
-            rows.receipt.absorb(receipt, rows.name)
-        return result
+        if not is_here:
+            return work
+        if self._begun and self._begun[0].has_blocks_of(partition) and not first_task:
+            transfers, self._begun = self._begun[1], None
+            return replace(work, transfers=transfers)
+        self._forget_replies()
+        tasks = partition.cuts_of(first_task, partition.tasks) if rows.is_remote else []
+        return replace(work, transfers=work.transfers_for(tasks, partition.workers))
 
-    def _in_rounds(self, work: _Work, partition: Partition) -> tuple[Any, Receipt]:
-        name, n_tasks = work.reduction.name, partition.tasks
-        checkpoints = None if work.reduction.key is None else self.checkpoints
-        key = (work.reduction.key, partition.side, n_tasks, partition.cuts)
-        saved = checkpoints.load(key) if checkpoints else None
-        done: dict[Span, Any] = {(first, last): value for first, last, value in saved or ()}
-        reached = max((last for _, last in done), default=0)
+    def _run(
+        self,
+        work: _Work,
+        partition: Partition,
+        done: dict[Span, Any],
+        save: Callable[[dict[Span, Any]], None] | None,
+    ) -> tuple[Any, Receipt]:
+        name, n_tasks, reached = work.reduction.name, partition.tasks, _reached(done)
+        if n_tasks == 1 and self.machine.shares_memory and not partition.in_graph:
+            return work.task(partition.cuts.tolist())  # A graph would take longer.
         if reached:
             log.info("%s: resuming from %d%%", name, 100 * reached // n_tasks)
         # Rounds would compute again whatever the blocks of a Dask array have in common.
         fewest = n_tasks if partition.in_graph else _TASKS_PER_WORKER * partition.workers
-        size, unsaved_seconds, saving_seconds = fewest, 0.0, 0.0
+        size, unsaved_seconds = fewest, 0.0
         while reached < n_tasks:
             _report_progress(name, reached, n_tasks)
             goal = reached + size if n_tasks - reached - size >= fewest else n_tasks
@@ -156,11 +236,13 @@ class Runner:
             seconds = max(time.monotonic() - began, 1e-3)
             size = max(fewest, int((goal - reached) * ROUND_SECONDS / seconds))
             reached, unsaved_seconds = goal, unsaved_seconds + seconds
-            is_due = unsaved_seconds > max(ROUND_SECONDS / 3, saving_seconds / _CHECKPOINT_SHARE)
-            if checkpoints and is_due:
+            is_due = unsaved_seconds > max(
+                ROUND_SECONDS / 3, self._saving_seconds / _CHECKPOINT_SHARE
+            )
+            if save and is_due:
                 began = time.monotonic()
-                checkpoints.save(key, [(*span, value) for span, value in done.items()])
-                unsaved_seconds, saving_seconds = 0.0, time.monotonic() - began
+                save(done)
+                unsaved_seconds, self._saving_seconds = 0.0, time.monotonic() - began
         _report_progress(name, n_tasks, n_tasks)
         return done[0, n_tasks]
 
@@ -171,11 +253,13 @@ class Runner:
         name = f"streampca-{uuid.uuid4().hex}"
         graph: dict[Any, Any] = {}
         given = self._add_lazy_blocks(partition, graph) if partition.in_graph else {}
-        reached, fused = max((last for _, last in done), default=0), 1
+        reached, fused = _reached(done), 1
         if not (self.machine.shares_memory or partition.in_graph):
             per_worker = (goal - reached) // partition.workers
             fused = min(max(per_worker // _FUSED_PER_WORKER, 1), _MOST_FUSED)
-        merge = replace(work, rows=None, kept={}).merge
+            if self.rows.is_remote:  # A worker reads ahead only within what it gets as one.
+                fused = max(per_worker, 1)
+        merge = replace(work, rows=None, kept={}, transfers=None).merge
 
         def add(first: int, last: int) -> tuple[Any, ...]:
             if (first, last) in done:
@@ -191,16 +275,15 @@ class Runner:
 
         spans = list(_subtrees(0, partition.tasks, goal))
         fresh = [span for span in spans if span not in done]
-        results = self.machine.compute(graph, [add(*span) for span in fresh], partition.workers)
+        roots = [add(*span) for span in fresh]
+        results = self.machine.compute(graph, roots, partition.workers, not partition.in_graph)
         graph.clear()  # `add` refers to itself, so it would hold the results until a collection.
         values = done | dict(zip(fresh, results, strict=True))
         return {span: values[span] for span in spans}
 
     def _subtree(self, work: _Work, partition: Partition, first: int, last: int) -> Any:
         """Each task carries its work, which as a node of its own would draw all to one worker."""
-        cuts = partition.cuts
-        bounds = [i * (len(cuts) - 1) // partition.tasks for i in range(first, last + 1)]
-        tasks = [cuts[low : high + 1].tolist() for low, high in pairwise(bounds)]
+        tasks = partition.cuts_of(first, last)
         if work.rows is not None and partition.side == ROWS and not self.machine.shares_memory:
             work = replace(work, rows=work.rows.narrowed(tasks[0][0], tasks[-1][-1]))
         return partial(work.subtree, tasks)
@@ -213,6 +296,10 @@ class Runner:
         graph.update(blocks[0].__dask_graph__())
         spans = enumerate(pairwise(cuts))
         return {i: blocks[i].key for i, (a, b) in spans if (side, a, b) not in self.kept}
+
+
+def _reached(done: dict[Span, Any]) -> int:
+    return max((last for _, last in done), default=0)
 
 
 def _constant(value: Any) -> Any:

@@ -98,7 +98,7 @@ def _read_content(part: Part, machine: Machine) -> str:
         spans = pairwise(partition.cuts.tolist())
         digests = (block_digest(rows.read(0, a, b), part.start + a, 0) for a, b in spans)
         return f"{sum(digests) % WRAP:x}"
-    by_columns = partition.decodes > 1 and rows.density is None and len(rows.edges(1)) > 2
+    by_columns = partition.decodes > 1 and len(rows.edges(1)) > 2
     read_all(rows, machine, int(by_columns))
     if rows.receipt.restamped:
         raise changed(rows.name, "was written again")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -62,9 +62,11 @@ def rows_for(
     return joining.snapshot_of(rows, span)
 
 
-def open_scores(path: Any, model: Model, span: slice) -> Rows:
+def open_scores(
+    path: Any, model: Model, span: slice, storage_options: Mapping[str, Any] | None = None
+) -> Rows:
     """Scores as rows, if they can be this model's."""
-    source, *others = open_sources(path)
+    source, *others = open_sources(path, storage_options=storage_options)
     if others:
         raise InputError(f"{source.name} is one of {len(others) + 1:,} files. Give one of scores.")
     if source.model_id not in (None, model.id):

@@ -165,9 +165,10 @@ class Streaming:
             return
         partition = divide(rows, Machine.local(self.memory), ROWS, Needs())
         with rows.placing_errors(), allowing(partition.threads):
-            for start, stop in pairwise(partition.cuts.tolist()):
+            spans = list(pairwise(partition.cuts.tolist()))
+            for (start, stop), block in zip(spans, rows.blocks(spans, partition.room), strict=True):
                 own = None if weights is None else weights[start:stop]
-                _feed(self._stream, rows.read(ROWS, start, stop), own, start)
+                _feed(self._stream, block, own, start)
 
 
 def _feed(stream: Stream, block: Block, weights: np.ndarray | None, start: int) -> None:

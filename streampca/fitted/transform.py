@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from streampca.core.blocks import Block
 from streampca.core.scoring import Scorer
 from streampca.core.threads import allowing
 from streampca.engine.machine import Machine
-from streampca.engine.mapping import map_dask, map_rows, mean_of_rows
+from streampca.engine.mapping import PerRow, map_dask, map_rows, mean_of_rows
 from streampca.errors import InputError, require
 from streampca.fitted.inputs import open_scores
 from streampca.fitted.streaming import Streaming
@@ -20,8 +19,6 @@ from streampca.sources.formats.arrays import from_array
 from streampca.sources.formats.frames import pandas_values
 from streampca.sources.opening import as_chunks
 from streampca.sources.rows import Rows
-
-PerRow = Callable[[Scorer, Block, int], np.ndarray]
 
 # Plain arrays up to this many values skip planning, which would take longer than their work.
 _SMALL = 2**18
@@ -39,7 +36,7 @@ def apply(state: Streaming, data: Any, method: PerRow) -> Any:
         data = _in_order(state, data)
         return map_dask(data, function, function(np.empty((0, width), data.dtype), 0))
     rows = state.rows_of(data, state.solved.model.used)
-    result = _map(state, rows, function)
+    result = _map(state, rows, method)
     if not _is_xarray(data):
         return result
     source, axes = rows.parts[0].source, rows.parts[0].axes[0]
@@ -51,9 +48,8 @@ def mean(state: Streaming, data: Any, method: PerRow) -> float:
     """The mean of `method` over the rows that are not missing."""
     if type(data) is np.ndarray or as_chunks(data) is not None or _is_uncounted(data):
         return float(np.nanmean(apply(state, data, method)))
-    function, machine = partial(method, state.scorer), Machine.current(state.memory)
-    model = state.solved.model
-    return mean_of_rows(state.rows_of(data, model.used), function, machine, model.components.shape)
+    rows = state.rows_of(data, state.solved.model.used)
+    return mean_of_rows(rows, state.scorer, method, Machine.current(state.memory))
 
 
 def reconstruct(state: Streaming, scores: Any) -> Any:
@@ -81,7 +77,7 @@ def reconstruct(state: Streaming, scores: Any) -> Any:
     elif _is_uncounted(scores) and scores.shape[1] == k:
         return map_dask(scores, function, function(np.empty((0, k), scores.dtype)))
     else:
-        flat = _map(state, open_scores(scores, model, slice(None)), function)
+        flat = _map(state, open_scores(scores, model, slice(None)), Scorer.reconstruct)
     result = flat.reshape(*flat.shape[:-1], *features.shape)
     order = state.base.layout.axis_order(flat.ndim - 1)
     if not _is_xarray(scores):
@@ -116,11 +112,10 @@ def _in_order(state: Streaming, uncounted: Any) -> Any:
     return uncounted if positions is None else uncounted[:, positions]
 
 
-def _map(state: Streaming, rows: Rows, function: Any) -> Any:
-    empty = function(np.empty((0, rows.shape[1]), rows.dtype), 0)
+def _map(state: Streaming, rows: Rows, method: PerRow) -> Any:
     memory = state.memory
     machine = Machine.local(memory) if rows.resident else Machine.current(memory, wait=False)
-    return map_rows(rows, function, empty, machine, state.solved.model.components.shape)
+    return map_rows(rows, state.scorer, method, machine)
 
 
 def _joined(results: Iterator[Any]) -> np.ndarray:

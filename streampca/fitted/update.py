@@ -104,9 +104,10 @@ def _recorded_parts(fit: Fit, given: Rows, checker: Checker, unwritten: str) -> 
     known = {part.source.identity: part for part in given.parts}
     held: Record = fit.record or ()
     offset = max(part.offset + part.n_source_rows for part in given.parts)
-    others = []
+    others, places = [], [part.source.location for part in given.parts]
+    storage_options = next((place.options for place in places if place and place.options), None)
     for identity in dict.fromkeys(s.source for s in held if s.source not in known):
-        source = open_identity(identity, unwritten)
+        source = open_identity(identity, unwritten, storage_options)
         [part] = rows_for([source], fit, fit.options.columns, "the model").parts
         others.append(replace(part, offset=offset))
         offset += part.n_source_rows

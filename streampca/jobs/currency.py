@@ -59,7 +59,7 @@ def agrees_with(location: Location, fit: Fit, rows: Rows) -> bool:
     """For rows without a record: whether an output has as many scores, and the same first ones."""
     if (notes_at(location) or {}).get("kind") != kind_of(fit, rows):
         return False
-    stored = open_scores(location.url, fit.model, slice(None))
+    stored = open_scores(location, fit.model, slice(None))
     count = min(rows.shape[0], _ROWS_COMPARED)
     if stored.shape[0] != rows.shape[0]:
         return False

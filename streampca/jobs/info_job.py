@@ -40,9 +40,10 @@ def info(path: Any, **keywords: Unpack[InfoKeywords]) -> dict[str, Any]:
     """
     given, settings = split("info", keywords)
     first = path[0] if isinstance(path, list | tuple) and len(path) == 1 else path
-    if is_path(first) and Location.of(first).exists() and model_file.is_model(Location.of(first)):
-        return _model(Location.of(first))
-    sources = open_sources(path, settings.variable, "fill")
+    place = Location.of(first, settings.storage_options) if is_path(first) else None
+    if place is not None and place.version() and model_file.is_model(place):
+        return _model(place)
+    sources = open_sources(path, settings.variable, "fill", None, settings.storage_options)
     rows = joining.for_new_model(sources, given.get("sample_axes", (0,)))
     part = rows.parts[0]
     source = part.source

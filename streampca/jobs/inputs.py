@@ -18,7 +18,9 @@ from streampca.fitted.checking import Checker
 from streampca.fitted.fit import Fit
 from streampca.jobs.settings import DEFAULT_SHARE, Settings
 from streampca.location import Location, PathLike
+from streampca.sources.base import Source
 from streampca.sources.opening import open_sources
+from streampca.sources.paths import is_path
 from streampca.sources.rows import Rows
 from streampca.storage import model_file
 from streampca.storage.checkpoints import Checkpoints
@@ -28,11 +30,29 @@ from streampca.storage.outputs import Outputs, finish_commits
 log = logging.getLogger("streampca")
 
 
+def sources_of(data: Any, settings: Settings, usual: str | None = None) -> list[Source]:
+    return open_sources(
+        data, settings.variable, settings.unwritten, usual, settings.storage_options
+    )
+
+
+def place(path: PathLike | Location, source: Any, settings: Settings) -> Location:
+    """A model or an output, with the storage options if they can be meant for it too.
+
+    They cannot if they are for another kind of store, or if they are anonymous: nobody writes so.
+    """
+    options = settings.storage_options or {}
+    first = source[0] if isinstance(source, list | tuple) and source else source
+    theirs = Location.of(first).protocol if is_path(first) else None
+    is_meant = theirs in (None, Location.of(path).protocol) and not options.get("anon")
+    return Location.of(path, options if is_meant else None)
+
+
 def for_fitting(data: Any, given: dict[str, Any], settings: Settings) -> tuple[Rows, Options]:
     """The rows, and the options bound to their features."""
     if "n_components" not in given:
         log.info("No number of components was given: keeping 95% of the variance.")
-    sources = open_sources(data, settings.variable, settings.unwritten)
+    sources = sources_of(data, settings)
     return inputs.first_rows(sources, replace(Options(DEFAULT_SHARE), **given), settings.span)
 
 
@@ -40,19 +60,19 @@ def for_model(
     data: Any, fit: Fit, given: dict[str, Any], settings: Settings, needed: np.ndarray | None
 ) -> Rows:
     """The rows, arranged as the model's training data was. They must have the `needed` features."""
-    sources = open_sources(data, settings.variable, settings.unwritten, fit.layout.variable)
+    sources = sources_of(data, settings, fit.layout.variable)
     return inputs.rows_for(
         sources, fit, needed, "the model", given.get("sample_axes"), settings.span
     )
 
 
 def model_to_apply(
-    model: PathLike, given: dict[str, Any], settings: Settings, folder: Location, *names: str
+    model: Location, given: dict[str, Any], settings: Settings, folder: Location, *names: str
 ) -> Fit:
     """For a job that will write `names` in `folder`, where a killed job may have left the model."""
     if not settings.dry_run:
         finish_commits(folder, names)
-    fit = model_file.load(Location.of(model), to_apply=True)
+    fit = model_file.load(model, to_apply=True)
     return fit.with_options(replace(fit.options, missing=given.get("missing", fit.options.missing)))
 
 
@@ -81,11 +101,9 @@ def locations(rows: Rows) -> list[Location | None]:
     return [*found, *groups]
 
 
-def file_in_folder(path: Any) -> tuple[Location, str]:
+def file_in_folder(target: Location) -> tuple[Location, str]:
     """An output's folder, named as the user would, and its name there."""
-    target = Location.of(path)
     if not target.base or target.is_bucket:
         raise InputError(f"{target} cannot be an output. Give a path with a name.")
-    return Location(
-        target.parent.url, target.name.rstrip("/").rpartition("/")[0] or "."
-    ), target.base
+    name = target.name.rstrip("/").rpartition("/")[0] or "."
+    return replace(target.parent, name=name), target.base

@@ -54,12 +54,14 @@ def merge(
     """
     given, settings = split("merge", keywords)
     paths = [models] if isinstance(models, str | os.PathLike) else list(models)
-    places = [Location.of(match) for path in paths for match in expand(path)]
+    places = [
+        each for path in paths for each in expand(Location.of(path, settings.storage_options))
+    ]
     if not places:
         raise InputError("No models were given to merge.")
     if len({place.identity for place in places}) < len(places):
         raise InputError("A model is given twice, so its rows would count twice.")
-    folder, name = inputs.file_in_folder(model)
+    folder, name = inputs.file_in_folder(inputs.place(model, paths, settings))
     with claim(folder, [name], []) as outputs:
         first = model_file.load(places[0], to_apply=True)
         options = replace(first.options, **given)

@@ -8,7 +8,7 @@ from streampca.jobs import inputs, scoring
 from streampca.jobs.currency import held_in, is_current
 from streampca.jobs.result import Result
 from streampca.jobs.settings import ProjectKeywords, split, with_keywords
-from streampca.location import Location, PathLike
+from streampca.location import PathLike
 from streampca.storage.outputs import claim
 
 
@@ -42,15 +42,16 @@ def project(
     100
     """
     given, settings = split("project", keywords)
-    folder, name = inputs.file_in_folder(out)
-    fit = inputs.model_to_apply(model, given, settings, folder, name)
+    stored = inputs.place(model, source, settings)
+    folder, name = inputs.file_in_folder(inputs.place(out, source, settings))
+    fit = inputs.model_to_apply(stored, given, settings, folder, name)
     rows = inputs.for_model(source, fit, given, settings, fit.model.used)
     n_rows = rows.shape[0]
     with inputs.machine_for(settings) as machine:
         plan = scoring.plan_scoring(rows, machine, len(fit.model.variances))[0].describe()
         if settings.dry_run:
             return Result("project", n_rows, plan=plan)
-        with claim(folder, [name], [*inputs.locations(rows), Location.of(model)]) as outputs:
+        with claim(folder, [name], [*inputs.locations(rows), stored]) as outputs:
             checker = inputs.checker_for(machine, outputs)
             held = held_in(folder / name, "scores", fit, rows, checker)
             if is_current(folder / name, held, rows):

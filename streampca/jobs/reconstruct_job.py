@@ -18,7 +18,7 @@ from streampca.fitted.inputs import open_scores
 from streampca.jobs import inputs
 from streampca.jobs.result import Result
 from streampca.jobs.settings import ReconstructKeywords, split, with_keywords
-from streampca.location import Location, PathLike
+from streampca.location import PathLike
 from streampca.storage import results
 from streampca.storage.checkpoints import digest
 from streampca.storage.outputs import claim
@@ -53,16 +53,17 @@ def reconstruct(
     2
     """
     given, settings = split("reconstruct", keywords)
-    folder, name = inputs.file_in_folder(out)
-    fit = inputs.model_to_apply(model, given, settings, folder, name)
-    rows = open_scores(scores, fit.model, settings.span)
+    stored = inputs.place(model, scores, settings)
+    folder, name = inputs.file_in_folder(inputs.place(out, scores, settings))
+    fit = inputs.model_to_apply(stored, given, settings, folder, name)
+    rows = open_scores(scores, fit.model, settings.span, settings.storage_options)
     n_rows, features, dtype = rows.shape[0], fit.layout.features, score_dtype(rows.dtype)
     with inputs.machine_for(settings) as machine:
         machine, row_bytes = machine.for_rows(rows), dtype.itemsize * features.size
         partition, chunk = divide_for_output(rows, machine, fit.model.components.shape, row_bytes)
         if settings.dry_run:
             return Result("reconstruct", n_rows, plan=partition.describe())
-        with claim(folder, [name], [*inputs.locations(rows), Location.of(model)]) as outputs:
+        with claim(folder, [name], [*inputs.locations(rows), stored]) as outputs:
             listed = record.listed(rows)
             scope = digest(fit.model.id, listed, chunk) if listed else None
             group = results.Group(outputs.group(name), fit.model.id, scope)

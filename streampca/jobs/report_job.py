@@ -52,8 +52,8 @@ def report(
     False
     """
     given, settings = split("report", keywords)
-    folder = Location.of(out)
-    fit = inputs.model_to_apply(model, given, settings, folder, *REPORTING)
+    stored, folder = (inputs.place(path, source, settings) for path in (model, out))
+    fit = inputs.model_to_apply(stored, given, settings, folder, *REPORTING)
     rows = inputs.for_model(source, fit, given, settings, fit.model.used)
     n_rows = rows.shape[0]
     with inputs.machine_for(settings) as machine:
@@ -64,7 +64,7 @@ def report(
         plan = scoring.plan_scoring(rows, machine, len(fit.model.variances))[0].describe()
         if settings.dry_run:
             return Result("report", n_rows, plan=plan)
-        places = [*inputs.locations(rows), Location.of(model)]
+        places = [*inputs.locations(rows), stored]
         with claim(folder, REPORTING, places, whole=True) as outputs:
             checker = inputs.checker_for(machine, outputs)
             _check_same_data(folder, fit, rows, checker)

@@ -64,7 +64,7 @@ def run(source: Any, out: PathLike, **keywords: Unpack[RunKeywords]) -> Result:
     """
     given, settings = split("run", keywords)
     rows, options = inputs.for_fitting(source, given, settings)
-    folder, n_rows = Location.of(out), rows.shape[0]
+    folder, n_rows = inputs.place(out, source, settings), rows.shape[0]
     with inputs.machine_for(settings) as machine:
         plan = _plan(rows, options, machine)
         if settings.dry_run:

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from dataclasses import asdict, dataclass, replace
 from functools import reduce
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
+from streampca import transfers
 from streampca.core import kernels
-from streampca.core.blocks import Block
+from streampca.core.blocks import ROWS, Block
 from streampca.core.scoring import Scorer, in_pieces, score_dtype
+from streampca.engine.by_columns import ColumnScorer
 from streampca.engine.machine import Machine
-from streampca.engine.partition import Partition, divide_for_output
+from streampca.engine.partition import Partition, divide_for_output, output_cuts
 from streampca.engine.reduction import Reduction, Runner
 from streampca.errors import InputError
 from streampca.fitted import record
@@ -21,7 +24,7 @@ from streampca.fitted.fit import Fit
 from streampca.fitted.limits import Limits
 from streampca.fitted.record import Record
 from streampca.jobs.currency import kind_of, labels_of
-from streampca.report.statistics import PROFILE_POINTS, Gatherer, Statistics
+from streampca.report.statistics import PROFILE_POINTS, WORST_ROWS, Gatherer, Statistics
 from streampca.sources.axes import Axes
 from streampca.sources.rows import Rows
 from streampca.storage import results
@@ -43,12 +46,30 @@ class _Work:
 
     def __call__(self, block: Block, start: int) -> tuple[Statistics | None, int]:
         parts = in_pieces(self._piece, self.scorer.model.components.shape, block, start)
-        for name, target in self.targets.items():
-            whole = kernels.join([values[name] for values, _ in parts], 0)
-            target.write(self.first + start, whole)
-        new = whole.reshape(len(whole), -1)[max(self.held - self.first - start, 0) :, 0]
+        whole = {name: kernels.join([own[name] for own, _ in parts], 0) for name in self.targets}
         statistics = reduce(_merge_statistics, (statistics for _, statistics in parts))
-        return statistics, int(np.isnan(new).sum())
+        return statistics, self._write(whole, start)
+
+    def by_columns(
+        self, runner: Runner, partition: Partition, cuts: np.ndarray
+    ) -> tuple[Statistics | None, int]:
+        """The same for all rows at once. `cuts` are where the output's chunks meet."""
+        scorer = ColumnScorer(self.scorer, runner, partition, WORST_ROWS)
+        values, statistics = replace(self, scorer=scorer)._piece(
+            np.empty((0, 0), runner.rows.dtype), 0
+        )
+
+        def write(span: tuple[int, int]) -> int:
+            return self._write({name: each[slice(*span)] for name, each in values.items()}, span[0])
+
+        return statistics, sum(transfers.each(write, pairwise(cuts.tolist())))
+
+    def _write(self, values: dict[str, np.ndarray], start: int) -> int:
+        """Returns how many new rows got no score."""
+        for name, target in self.targets.items():
+            target.write(self.first + start, values[name])
+        firsts = values[name].reshape(len(values[name]), -1)[:, 0]
+        return int(np.isnan(firsts[max(self.held - self.first - start, 0) :]).sum())
 
     def _piece(self, block: Block, start: int) -> tuple[dict[str, np.ndarray], Statistics | None]:
         scorer = self.scorer
@@ -58,7 +79,8 @@ class _Work:
         values = {"squared_error": scored.errors, "t2": scorer.t2_of(scored.scores)}
         if "scores" in self.targets:
             values["scores"] = scorer.finish(scored.scores, block.dtype)
-        return values, self.gather(block, scored, values["t2"], start)
+        shown = scorer.shown if isinstance(scorer, ColumnScorer) else block
+        return values, self.gather(shown, scored, values["t2"], start)
 
 
 def _merge_statistics(a: Statistics | None, b: Statistics | None) -> Statistics | None:
@@ -72,7 +94,7 @@ def _merge(a: tuple[Statistics | None, int], b: tuple[Statistics | None, int]) -
 def plan_scoring(
     rows: Rows, machine: Machine, k: int, step: int | None = None
 ) -> tuple[Partition, tuple[int, ...]]:
-    return divide_for_output(rows, machine.for_rows(rows), (k, rows.shape[1]), 8 * k, step)
+    return divide_for_output(rows, machine.for_rows(rows), (k, rows.shape[1]), 8 * k, step, True)
 
 
 @dataclass(frozen=True)
@@ -80,6 +102,7 @@ class Scoring:
     """A pass that has run. Its groups count as unfinished until `finish`."""
 
     groups: list[results.Group]
+    targets: dict[str, results.Target]
     notes: dict[str, Any]
     record: Record | None
     statistics: Statistics | None
@@ -91,15 +114,15 @@ class Scoring:
 
     def finish(self) -> None:
         stretches = self.record and [asdict(stretch) for stretch in self.record]
-        for group in self.groups:
-            group.finish(self.notes | {"record": stretches})
+        notes, is_remote = self.notes | {"record": stretches}, not self.groups[0].location.local
+        transfers.each(lambda group: group.finish(notes), self.groups, is_remote)
 
     def flagged(self, limits: Limits) -> tuple[int, int, int]:
         """Rows past the error limit, past the T² limit, and past either.
 
         They are counted from the stored errors, since `run` knows its limits only after the pass.
         """
-        arrays = [self.groups[-1].group[name] for name in ERROR_ARRAYS]
+        arrays = [self.targets[name] for name in ERROR_ARRAYS]
         return results.count_above(arrays, (limits.squared_error, limits.t2))
 
 
@@ -119,11 +142,14 @@ def score(
     partition, chunk = plan_scoring(rows, machine, k, int(np.prod(chunks)) if chunks else None)
     held = held if chunk == chunks else ()
     kept, first, remaining = record.size(held), 0, rows
+    cuts = output_cuts(rows.sample_shape, chunk)
     if held:
         # The last chunk is written again as a whole, also if only the labels are new.
-        cuts = partition.cuts[np.searchsorted(partition.cuts, min(kept, total - 1), "right") - 1 :]
+        cuts = cuts[np.searchsorted(cuts, min(kept, total - 1), "right") - 1 :]
         first = int(cuts[0])
-        partition = replace(partition, cuts=cuts - first, tasks=min(partition.tasks, len(cuts) - 1))
+        cuts = cuts - first
+        if partition.side == ROWS:
+            partition = replace(partition, cuts=cuts, tasks=min(partition.tasks, len(cuts) - 1))
         remaining = rows.take([(first, kept), (kept, total)])
 
     listed, positions = record.listed(rows), [part.positions for part in rows.parts]
@@ -149,8 +175,11 @@ def score(
     work = _Work(scorer, targets, gather, first, kept)
     runner = Runner(remaining, machine, outputs.checkpoints(scope) if scope else None)
     with remaining.placing_errors():
-        key = " ".join(group.attempt for group in groups)
-        statistics, skipped = runner.reduce(Reduction("score", work, _merge, key), partition)
+        if partition.side == ROWS:
+            key = " ".join(group.attempt for group in groups)
+            statistics, skipped = runner.reduce(Reduction("score", work, _merge, key), partition)
+        else:
+            statistics, skipped = work.by_columns(runner, partition, cuts)
     if statistics is not None and not statistics.scored:
         raise InputError(
             f"Every row of {rows.name} is missing or has gaps, so there is nothing to report."
@@ -159,6 +188,7 @@ def score(
     counts = {"rows_scored": total - kept - skipped, "rows_skipped": skipped}
     return Scoring(
         groups,
+        targets,
         notes={"kind": kind, "labels": labels_of(rows)},
         record=None if new is None else record.extended(held, new, rows),
         statistics=statistics,

@@ -22,12 +22,13 @@ from streampca.core.options import (
 from streampca.errors import InputError
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)  # They may hold secrets.
 class Settings:
     """What to read, where to run, and when to raise an alarm."""
 
     variable: str | None = option(None, "The array to use, where a source holds several.")
     unwritten: str = option("error", "What rows without a stored chunk mean.", UNWRITTEN)
+    storage_options: Any = option(None, "For the object store, such as anon=true.")
     rows: Any = option(None, "Use only rows START:STOP, counted over all sources.")
     latitude_weights: bool = option(False, "Weight the features by sqrt(cos(latitude)).")
     memory: Any = option(None, "Peak memory of the whole process, such as 2GB.")
@@ -53,6 +54,8 @@ class Settings:
         for name in ("variable", "scheduler"):
             if not isinstance(getattr(self, name), str | None):
                 refuse(self, name, "text")
+        if not isinstance(self.storage_options, Mapping | None):  # Its value may be a secret.
+            raise InputError("`storage_options` must be names with values, such as anon=true.")
         _ = self.span
 
     @property
@@ -96,12 +99,16 @@ class _Shaping(TypedDict, total=False):
     random_state: int | None
 
 
-class InfoKeywords(TypedDict, total=False):
+class _Reaching(TypedDict, total=False):
+    storage_options: Mapping[str, Any] | None
+
+
+class InfoKeywords(_Reaching, total=False):
     sample_axes: Any
     variable: str | None
 
 
-class ReconstructKeywords(TypedDict, total=False):
+class ReconstructKeywords(_Reaching, total=False):
     rows: str | slice | tuple[int | None, int | None] | None
     memory: str | int | None
     workers: int | None
@@ -131,7 +138,7 @@ class RunKeywords(FitKeywords, _Gates, total=False):
     pass
 
 
-class MergeKeywords(_Choosing, total=False):
+class MergeKeywords(_Choosing, _Reaching, total=False):
     memory: str | int | None
     confidence: float | None
 

@@ -17,11 +17,10 @@ from streampca.fitted.update import new_rows, plan_update
 from streampca.jobs import inputs
 from streampca.jobs.fit_job import commit_model
 from streampca.jobs.result import Result, counts_of
-from streampca.jobs.settings import UpdateKeywords, split, with_keywords
+from streampca.jobs.settings import Settings, UpdateKeywords, split, with_keywords
 from streampca.location import PathLike
 from streampca.sources.binding import bind
 from streampca.sources.choosing import NoSuchVariable
-from streampca.sources.opening import open_sources
 from streampca.sources.rows import Rows
 from streampca.storage import model_file
 from streampca.storage.outputs import claim
@@ -55,13 +54,13 @@ def update(source: Any, model: PathLike, **keywords: Unpack[UpdateKeywords]) -> 
     40
     """
     given, settings = split("update", keywords)
-    folder, name = inputs.file_in_folder(model)
+    folder, name = inputs.file_in_folder(inputs.place(model, source, settings))
     model_file.check_is_model(folder / name)
     claimed = nullcontext() if settings.dry_run else claim(folder, [name], [])
     with claimed as outputs, inputs.machine_for(settings) as machine:
         stored = model_file.load(folder / name)
         rows = inputs.for_model(source, stored, given, settings, stored.options.columns)
-        _check_same_variable(source, stored, rows)
+        _check_same_variable(source, stored, rows, settings)
         options = bind(with_weights_loaded(replace(stored.options, **given)), rows)
         stored.with_options(options)  # It refuses those that cannot change.
         checker = inputs.checker_for(machine, outputs)
@@ -101,13 +100,13 @@ def _with_set_aside(fit: Fit, rows: Rows, machine: Machine, checker: Checker) ->
     return replace(fit, set_aside=fit.set_aside + (more or ()))
 
 
-def _check_same_variable(data: Any, fit: Fit, rows: Rows) -> None:
+def _check_same_variable(data: Any, fit: Fit, rows: Rows, settings: Settings) -> None:
     """`variable` can name the model's quantity in files that call it otherwise, but no other."""
     own, source = fit.layout.variable, rows.parts[0].source
     if not (source.chosen and fit.layout.features.variable and own) or source.variable == own:
         return
     try:
-        open_sources(data, own)
+        inputs.sources_of(data, replace(settings, variable=own))
     except NoSuchVariable:
         return
     raise InputError(

@@ -115,7 +115,10 @@ class Gatherer:
         # so it is spared the search for features to blame, and the merged result is the same.
         self._largest: dict[int, float] = {}
 
-    def __call__(self, block: Block, scored: Scored, t2: np.ndarray, start: int) -> Statistics:
+    def __call__(
+        self, block: Block | dict[int, np.ndarray], scored: Scored, t2: np.ndarray, start: int
+    ) -> Statistics:
+        """In place of the block, its worst rows will do, by their numbers."""
         local = np.flatnonzero(~np.isnan(scored.errors))
         errors, scores, total = scored.errors, scored.scores, self.total
         if len(local) < len(errors):
@@ -131,7 +134,13 @@ class Gatherer:
         picked = np.flatnonzero(turns <= np.uint64(min(2**64 * SAMPLE_ROWS // total, 2**64 - 1)))
         plane = np.zeros((len(picked), 2))
         plane[:, : scores.shape[1]] = scores[picked, :2]
-        top = self._candidates(rows, errors)
+        if isinstance(block, dict):
+            top = np.searchsorted(local, list(block))
+            top = top[np.argsort(-errors[top], kind="stable")]
+            worst_rows = [block[row][None] for row in local[top]]
+        else:
+            top = self._candidates(rows, errors)
+            worst_rows = [block[row : row + 1] for row in local[top]]
         return Statistics(
             scored=len(local),
             score_squares=np.einsum("ij,ij->j", scores, scores, dtype=np.float64),
@@ -142,9 +151,7 @@ class Gatherer:
             course=course,
             peaks=peaks,
             sample=np.column_stack([rows[picked], errors[picked], t2[picked], plane]),
-            worst=Worst(
-                rows[top], errors[top], t2[top], *self._blame(block, local[top], scores[top])
-            ),
+            worst=Worst(rows[top], errors[top], t2[top], *self._blame(worst_rows, scores[top])),
         )
 
     def _candidates(self, rows: np.ndarray, errors: np.ndarray) -> np.ndarray:
@@ -159,7 +166,7 @@ class Gatherer:
         return top
 
     def _blame(
-        self, block: Block, rows: np.ndarray, scores: np.ndarray
+        self, rows: list[Block], scores: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         scorer, shown = self.scorer, self.shown
         few = min(BLAMED_FEATURES, len(scorer.mean))
@@ -167,7 +174,7 @@ class Gatherer:
         profiles = np.empty((len(rows), 2, len(shown)))
         for i, row in enumerate(rows):
             # Row by row, so that the bits do not depend on which rows were candidates.
-            [z] = scorer.fitted_space(block[row : row + 1])
+            [z] = scorer.fitted_space(row)
             fitted = scores[i] @ scorer.exact.components
             profiles[i] = z[shown], fitted[shown]
             sizes = -np.abs(z := z - fitted)

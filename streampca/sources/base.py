@@ -10,13 +10,16 @@ from typing import Any
 
 import numpy as np
 
+from streampca import transfers
 from streampca.core.blocks import Block
 from streampca.location import Location
 from streampca.sources.axes import Coordinate
 from streampca.sources.failures import reading
 from streampca.sources.packing import Packing
 from streampca.sources.receipt import Receipt
+from streampca.sources.remote_files import Extent, Extents, joined, requests_for
 from streampca.sources.snapshot import Files, Snapshot
+from streampca.transfers import Request
 
 Box = tuple[slice, ...]
 
@@ -59,6 +62,9 @@ class Source:
     chosen: bool = False  # Whether the user gave that key.
     files: Files | None = None  # As they were on opening, for a format that is not in chunk files.
     reopen: Callable[[], Source] | None = None
+    # For a remote file: where its values lie, and what its library reads each time that it opens.
+    extents: Extents | None = None
+    metadata: tuple[Extent, ...] = ()
 
     def __repr__(self) -> str:
         return f"<Source {self.name}: {self.shape} {self.dtype}>"
@@ -81,6 +87,19 @@ class Source:
     def values(self, box: Box) -> Block:
         """What a format provides, unless it holds its reads against the snapshot itself."""
         raise NotImplementedError
+
+    @property
+    def is_remote(self) -> bool:
+        return self.location is not None and not self.location.local
+
+    def requests(self, box: Box) -> list[Request]:
+        """Those that reading a box of a remote source will make, so that they can be sent ahead."""
+        return self.file_requests([] if self.extents is None else self.extents.within(box))
+
+    def file_requests(self, extents: list[Extent]) -> list[Request]:
+        if not extents or self.location is None:
+            return []
+        return requests_for(self.location, [*self.metadata, *joined(extents)])
 
     def coordinates(self, axes: Sequence[int]) -> dict[str, Coordinate]:
         """The labels that vary along these axes at most."""
@@ -143,7 +162,19 @@ class Source:
 
 
 def is_zarr(location: Location) -> bool:
-    return any((location / name).exists() for name in ZARR_METADATA)
+    places = [location / name for name in ZARR_METADATA]
+    if location.local or location.is_web:
+        return any(place.exists() for place in places)
+    return any(transfers.fetch([place.request() for place in places]))
+
+
+def glance_at(location: Location) -> None:
+    """While `transfers.remembering`: ask at once for all that opening a Zarr array will."""
+    if not (location.local or location.is_web):
+        transfers.reply_to(location.version_request)
+        for folder in (location, location.parent):
+            for name in (*ZARR_METADATA, ".zattrs", ".zmetadata"):
+                transfers.reply_to((folder / name).request())
 
 
 def file_bytes(file: Any, start: int, size: int) -> memoryview:

@@ -14,6 +14,7 @@ import numpy as np
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from streampca.core.blocks import Block, is_sparse
+from streampca.sources.digests import mixed
 
 # A shift by this many bytes leaves a CRC-32 as it was.
 _PERIOD = 2**32 - 1
@@ -58,6 +59,16 @@ class Checksum:
         arrays = (counts, indices, np.ascontiguousarray(block.data))
         crcs = tuple(crc32(array.data) for array in arrays)
         return cls("sparse", block.dtype.name, crcs, tuple(array.nbytes for array in arrays))
+
+    @classmethod
+    def of_entries(cls, block: Block, row: int, column: int) -> Checksum:
+        """For sparse values that are read by rows or by columns. Each is hashed with its place."""
+        rows = np.repeat(
+            np.arange(row, row + block.shape[0], dtype=np.uint64), np.diff(block.indptr)
+        )
+        hashes = (rows << np.uint64(32)) + block.indices.astype(np.uint64) + np.uint64(column)
+        hashes = mixed(mixed(hashes) ^ block.data.view(f"u{block.dtype.itemsize}"))
+        return cls("columns", block.dtype.name, (int(np.bitwise_xor.reduce(hashes)) >> 32,))
 
     def as_its_dtype(self, block: Block) -> Block:
         """The block in this checksum's dtype, if that changes no value."""

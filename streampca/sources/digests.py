@@ -34,7 +34,12 @@ def block_digest(block: Block, row: int, column: int) -> int:
 def _scatter(start: int, count: int, salt: int) -> np.ndarray:
     """Odd 64-bit numbers without a pattern, one for each position."""
     values = np.arange(start + salt * 2**56, start + salt * 2**56 + count, dtype=np.uint64)
+    return mixed(values) | np.uint64(1)
+
+
+def mixed(values: np.ndarray) -> np.ndarray:
+    """64-bit numbers scrambled in place, so that each bit depends on all."""
     for _ in range(3):
         values *= np.uint64(0x9E3779B97F4A7C15)
         values ^= values >> np.uint64(29)
-    return values | np.uint64(1)
+    return values

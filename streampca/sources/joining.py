@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from streampca import transfers
 from streampca.errors import InputError
 from streampca.sources.alignment import align, completed
 from streampca.sources.axes import Axes
@@ -16,6 +17,7 @@ from streampca.sources.binding import columns_for
 from streampca.sources.part import Part
 from streampca.sources.rows import Rows
 
+_LABELS_AT_ONCE = 16
 # What the axes of maps are called.
 _MAP_DIMS = (
     *("lat", "latitude", "nlat", "rlat", "y", "j", "south_north"),
@@ -67,10 +69,13 @@ def snapshot_of(rows: Rows, span: slice = slice(None)) -> Rows:
         if start >= stop:
             raise InputError(f"`rows` selects no rows of the {total:,} that {rows.name} has.")
         rows = rows.take([(start, stop)])
-    for part in rows.parts:
-        if part.source.snapshot is not None and part.source.unwritten == "error":
-            part.unwritten.check(part.start, part.stop)
+    transfers.each(_check_written, rows.parts, rows.is_remote)
     return rows
+
+
+def _check_written(part: Part) -> None:
+    if part.source.snapshot is not None and part.source.unwritten == "error":
+        part.unwritten.check(part.start, part.stop)
 
 
 def _parts(sources: Sequence[Source], sample_axes_of: Callable[[Source], Any]) -> list[Part]:
@@ -92,8 +97,7 @@ def _aligned(
 ) -> tuple[list[Part], Axes]:
     """The parts in the order of `features`, and those with any labels that only parts have."""
     aligned = []
-    for part in parts:
-        own = part.labels(1)
+    for part, own in _with_labels(parts):
         if part.source.chosen and features.variable:  # The user has said that this is the one.
             own = replace(own, variable=None)
         positions = align(own, features, part.source.name, expecting, needed)
@@ -101,6 +105,14 @@ def _aligned(
         part = part.with_digest_of(own)
         aligned.append(part if positions is None else replace(part, positions=positions))
     return aligned, features
+
+
+def _with_labels(parts: Sequence[Part]) -> Iterator[tuple[Part, Axes]]:
+    """Those of remote parts are read side by side, but not all at once: grids can be large."""
+    for first in range(0, len(parts), _LABELS_AT_ONCE):
+        some = parts[first : first + _LABELS_AT_ONCE]
+        labels = transfers.each(lambda part: part.labels(1), some, some[0].source.is_remote)
+        yield from zip(some, labels, strict=True)
 
 
 def _check_not_maps(parts: Sequence[Part], features: Axes) -> None:

@@ -19,7 +19,6 @@ def output_notes(attributes: Mapping[str, Any]) -> dict[str, Any] | None:
 def notes_at(location: Location) -> dict[str, Any] | None:
     """None if there is no output of streampca's there."""
     try:
-        with (location / "zarr.json").open() as file:
-            return output_notes(json.load(file)["attributes"])
-    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+        return output_notes(json.loads((location / "zarr.json").content() or "")["attributes"])
+    except (ValueError, KeyError, TypeError):
         return None

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from streampca import transfers
 from streampca.core.options import UNWRITTEN
 from streampca.errors import InputError
 from streampca.location import Location
-from streampca.sources.base import Source
+from streampca.sources.base import Source, glance_at
 from streampca.sources.choosing import NoSuchVariable, check_single
 from streampca.sources.paths import files_of, is_path
 from streampca.sources.recognition import adapt, open_path
@@ -20,7 +22,11 @@ class Sources(tuple[Source, ...]):
 
 
 def open_source(
-    path: Any, variable: str | None = None, unwritten: str = "error"
+    path: Any,
+    variable: str | None = None,
+    unwritten: str = "error",
+    *,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> Source | Sources:
     """Open some data without reading its values, to give it to an estimator or a job.
 
@@ -33,6 +39,8 @@ def open_source(
         Which array to take from a container that holds several.
     unwritten
         What rows without any stored chunk mean: an "error", the "fill" value, or "skip".
+    storage_options
+        For the object store's fsspec file system, such as {"anon": True} for a public bucket.
 
     Returns
     -------
@@ -46,12 +54,16 @@ def open_source(
     >>> open_source("x.npy").shape
     (100, 5)
     """
-    sources = open_sources(path, variable, unwritten)
+    sources = open_sources(path, variable, unwritten, storage_options=storage_options)
     return sources[0] if len(sources) == 1 else Sources(sources)
 
 
 def open_sources(
-    data: Any, variable: str | None = None, unwritten: str = "error", usual: str | None = None
+    data: Any,
+    variable: str | None = None,
+    unwritten: str = "error",
+    usual: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> list[Source]:
     """One source, or several: a list of them, a glob, or a folder of Parquet files.
 
@@ -59,23 +71,46 @@ def open_sources(
     """
     if unwritten not in UNWRITTEN:
         raise InputError(f"`unwritten={unwritten!r}` is not valid: give error, fill or skip.")
-    items: list[Any] = []
-    for item in data if _is_several(data) else [data]:
-        items += files_of(item) if is_path(item) else item if isinstance(item, Sources) else [item]
+    items = [
+        Location.of(item, storage_options) if is_path(item) else item
+        for item in (data if _is_several(data) else [data])
+    ]
     if not items:
         raise InputError("No data was given.")
-    sources = [_checked(_open(item, variable, usual)) for item in items]
+    opened = _side_by_side(lambda item: _sources_of(item, variable, usual), items)
+    sources = [_checked(source) for some in opened for source in some]
     rule = None if unwritten == "error" else unwritten  # An opened source may have its own.
     return [each.as_asked(rule, each.chosen or variable is not None) for each in sources]
 
 
-def open_identity(identity: str, unwritten: str) -> Source:
+def _sources_of(item: Any, variable: str | None, usual: str | None) -> list[Source]:
+    files = item if isinstance(item, Sources) else [item]
+    if isinstance(item, Location):
+        with transfers.remembering():
+            glance_at(item)
+            files = files_of(item)
+            if files == [item]:
+                return [_open(item, variable, usual)]
+    return _side_by_side(lambda file: _open(file, variable, usual), files)
+
+
+def _side_by_side(work: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+    """Remote items would otherwise each wait for the replies to the one before."""
+    if len(items) == 1 or not any(isinstance(item, Location) and not item.local for item in items):
+        return [work(item) for item in items]
+    with warnings.catch_warnings():  # Openers change the filters, and threads may not undo it.
+        return transfers.each(work, items)
+
+
+def open_identity(
+    identity: str, unwritten: str, storage_options: Mapping[str, Any] | None
+) -> Source:
     """The source that a record names: a path, with the key of an array in it if it has several."""
-    place, variable = Location.of(identity), None
+    place, variable = Location.of(identity, storage_options), None
     while not place.exists() and place.parent != place:
         place, variable = place.parent, "/".join(filter(None, [place.base, variable]))
     if variable is None or place.is_folder():  # A Zarr array has a path of its own.
-        place, variable = Location.of(identity), None
+        place, variable = Location.of(identity, storage_options), None
     return open_path(place, variable).as_asked(unwritten, chosen=True)
 
 

@@ -20,6 +20,7 @@ from streampca.sources.formats.arrays import as_block
 from streampca.sources.receipt import Receipt, changed
 from streampca.sources.snapshot import stamp
 from streampca.sources.unwritten import Unwritten
+from streampca.transfers import Request
 
 
 @dataclass(frozen=True, eq=False)
@@ -155,26 +156,36 @@ class Part:
 
     def read(self, rows: slice, features: slice, receipt: Receipt) -> Block:
         """Rows counted from `start`. With `positions`, only whole rows can be read."""
-        first, last = self.start + rows.start, self.start + rows.stop
-        if self.positions is not None:
-            features = slice(0, math.prod(self.shape(1)))
-        columns = list(boxes(self.shape(1), features.start, features.stop))
         own = Receipt(receipt.tolerant)
         bands = [
-            kernels.join([self._box(band, box, own) for box in columns], 1)
-            for band in boxes(self.shape(0), first, last)
+            kernels.join([self._read_box(box, own) for box in band], 1)
+            for band in self._boxes(rows, features)
         ]
         block = kernels.join(bands, 0)
         if not self.source.resident and self.source.lazy is None:
-            self._sign(block, first, features.start, receipt)
+            self._sign(block, self.start + rows.start, features.start, receipt)
             receipt.filled += own.filled
             receipt.restamped += (self.source.name,) if own.restamped else ()
         return self.in_order(block)
 
-    def _box(self, band: Box, columns: Box, receipt: Receipt) -> Block:
+    def requests(self, rows: slice, features: slice) -> list[Request]:
+        """Those that `read` will make."""
+        grid = self._boxes(rows, features) if self.source.is_remote else []
+        return [each for band in grid for box in band for each in self.source.requests(box)]
+
+    def _boxes(self, rows: slice, features: slice) -> list[list[Box]]:
+        """The boxes of the source that make up a block, arranged as they lie in it."""
+        if self.positions is not None:
+            features = slice(0, math.prod(self.shape(1)))
         order = self.axes[0] + self.axes[1]
-        spans = dict(zip(order, band + columns, strict=True))
-        box = tuple(spans[axis] for axis in range(len(order)))
+        back = [order.index(axis) for axis in range(len(order))]
+        columns = list(boxes(self.shape(1), features.start, features.stop))
+        return [
+            [tuple((band + box)[at] for at in back) for box in columns]
+            for band in boxes(self.shape(0), self.start + rows.start, self.start + rows.stop)
+        ]
+
+    def _read_box(self, box: Box, receipt: Receipt) -> Block:
         block = self.flattened(self.source.read(box, receipt))
         if self.source.unwritten is None:
             return block
@@ -194,7 +205,9 @@ class Part:
             if low >= high:
                 continue
             values = block if (low, high) == (row, end) else block[low - row : high - row]
-            if is_sparse(values):
+            if is_sparse(values) and order == "columns":
+                checksum = Checksum.of_entries(values, low, column)
+            elif is_sparse(values):
                 checksum = Checksum.of_sparse(values)
             else:
                 checksum = Checksum.of_dense(values, low, column, width, order)

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from streampca import transfers
 from streampca.core.options import listed
 from streampca.errors import InputError
 from streampca.location import Location, PathLike
@@ -23,11 +24,14 @@ from streampca.sources.choosing import check_single
 from streampca.sources.failures import reading
 from streampca.sources.formats.arrays import from_array
 from streampca.sources.receipt import Receipt
+from streampca.sources.remote_files import extents_read
 from streampca.sources.snapshot import Files
 
 _HDF5 = b"\x89HDF\r\n\x1a\n"
 # HDF5 lets a writer put a block of its own first, of 512 bytes or twice any such size.
 _HDF5_STARTS = [0, *(2**power for power in range(9, 17))]
+# These need no look at the last of those places, which would be another request to a store.
+_KNOWN_AT_ONCE = (_HDF5, b"PAR1", b"\x93NUMPY")
 
 
 def _format(name: str) -> ModuleType:
@@ -36,9 +40,10 @@ def _format(name: str) -> ModuleType:
 
 
 def open_path(path: PathLike | Location, variable: str | None) -> Source:
-    location = path if isinstance(path, Location) else Location.of(path)
+    location = Location.of(path)
     try:
-        return _open(location, variable)
+        with transfers.remembering() as replies:
+            return _open(location, variable, replies)
     except PermissionError as error:
         if not location.local:  # An expired token looks the same, and a retry may have a new one.
             raise
@@ -47,7 +52,7 @@ def open_path(path: PathLike | Location, variable: str | None) -> Source:
         ) from error
 
 
-def _open(location: Location, variable: str | None) -> Source:
+def _open(location: Location, variable: str | None, replies: transfers.Replies) -> Source:
     # A web server may answer for a folder with a page that looks like a file.
     if (location.is_web or not location.version()) and is_zarr(location):
         return _format("zarr_source").open_zarr(location, variable)
@@ -57,12 +62,14 @@ def _open(location: Location, variable: str | None) -> Source:
         raise _unknown(location, b"")
     files = Files.of(location)
     with files.held(Receipt(tolerant=True)), reading(location.name):
-        with location.open() as file:
-            head = file.read(_HDF5_STARTS[-1] + len(_HDF5))
+        with files.open() as file:
+            head = file.read(_HDF5_STARTS[-1])
+            head += file.read(len(_HDF5)) if not head.startswith(_KNOWN_AT_ONCE) else b""
         if head.startswith(b"PK"):
             return _format("zarr_source").open_zarr(location, variable, is_zip=True)
         source = _opener(location, head)(location, variable, files)
-    return replace(source, reopen=partial(open_path, location, source.variable))
+    reopen = partial(open_path, location, source.variable)
+    return replace(source, reopen=reopen, metadata=extents_read(location, replies))
 
 
 def _opener(location: Location, head: bytes) -> Callable[[Location, str | None, Files], Source]:

@@ -5,14 +5,16 @@ from __future__ import annotations
 import copy
 import math
 import re
+import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from streampca import transfers
 from streampca.core import kernels
 from streampca.core.blocks import Block
 from streampca.core.options import listed
@@ -43,6 +45,7 @@ class Rows:
         self.dtype = np.result_type(*{part.dtype for part in parts})
         sources = [part.source for part in parts]
         self.resident = all(source.resident for source in sources)
+        self.is_remote = any(source.is_remote for source in sources)
         self.is_reordered = any(part.positions is not None for part in parts)
         # Whether what is read is a block already, with nothing to join, flatten or decode.
         self.is_plain = len(parts) == 1 and len(sources[0].shape) == 2 and not sources[0].packing
@@ -82,10 +85,10 @@ class Rows:
 
     def reopened(self) -> Rows:
         """The same rows, of the sources as they are now."""
-        fresh: dict[int, Part] = {}
-        for part in self.parts:
-            if id(part.source) not in fresh:
-                fresh[id(part.source)] = part.reopened()
+        old = {id(part.source): part for part in self.parts}
+        with warnings.catch_warnings():  # Openers change the filters, and threads may not undo it.
+            new = transfers.each(Part.reopened, old.values(), self.is_remote)
+        fresh = dict(zip(old, new, strict=True))
         parts = [replace(fresh[id(p.source)], start=p.start, stop=p.stop) for p in self.parts]
         rows = Rows(parts, self._features)
         # Values read under a new time stamp belong with the labels of that time.
@@ -108,7 +111,7 @@ class Rows:
     def samples(self) -> Axes:
         if len(self.sample_shape) != len(self.parts[0].axes[0]) or not self._are_alike:
             return Axes.plain("row", self.shape[0])
-        pieces = [part.labels(0) for part in self.parts]
+        pieces = transfers.each(lambda part: part.labels(0), self.parts, self.is_remote)
         return pieces[0] if len(pieces) == 1 else concatenated(pieces)
 
     @cached_property
@@ -146,12 +149,31 @@ class Rows:
     def read(self, side: int, start: int, stop: int, receipt: Receipt | None = None) -> Block:
         """Some whole rows (side 0), or unless `is_reordered` some whole columns (side 1)."""
         receipt = Receipt() if receipt is None else receipt
-        features = slice(start, stop) if side else slice(0, self.shape[1])
-        overlaps = self._overlaps(*((0, self.shape[0]) if side else (start, stop)))
-        blocks = [part.read(inside, features, receipt) for part, inside in overlaps]
+        blocks = [part.read(*spans, receipt) for part, spans in self._of_block(side, start, stop)]
         if not blocks:
             return np.empty((0, self.shape[1]), self.dtype)
         return kernels.join(blocks, 0).astype(self.dtype, copy=False)
+
+    def requests(self, side: int, start: int, stop: int) -> list[transfers.Request]:
+        """Those to an object store that `read` will make."""
+        parts = self._of_block(side, start, stop) if self.is_remote else []
+        return [request for part, spans in parts for request in part.requests(*spans)]
+
+    def blocks(self, spans: Sequence[tuple[int, int]], room: int) -> Iterator[Block]:
+        """Those of some ranges of rows in turn, with `room` bytes to read ahead in."""
+        with closing(
+            transfers.Transfers(spans, lambda span: self.requests(0, *span), room)
+        ) as ahead:
+            for span in spans:
+                with ahead.reading(span):
+                    block = self.read(0, *span)
+                yield block
+
+    def _of_block(self, side: int, start: int, stop: int) -> list[tuple[Part, tuple[slice, slice]]]:
+        """The parts that hold a block, each with its rows and its features."""
+        features = slice(start, stop) if side else slice(0, self.shape[1])
+        overlaps = self._overlaps(*((0, self.shape[0]) if side else (start, stop)))
+        return [(part, (inside, features)) for part, inside in overlaps]
 
     def lazy(self, side: int, cuts: np.ndarray) -> Any:
         """The same blocks as a 2-D Dask array, for sources that are Dask arrays."""

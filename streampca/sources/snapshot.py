@@ -14,6 +14,7 @@ import numpy as np
 
 from streampca.location import Location, Version
 from streampca.sources.receipt import Receipt, changed
+from streampca.sources.remote_files import noting_versions, open_listed
 
 # A row of a snapshot. `cell` is the object's flat position in the grid, and an unknown size is -1.
 _ENTRY = np.dtype([(name, "i8") for name in ("cell", "size", "tag", "ctime")] + [("stamp", "u8")])
@@ -131,6 +132,10 @@ class Files:
             versions.append((location, version))
         return cls(tuple(versions))
 
+    def open(self) -> Any:
+        """The source's own file."""
+        return open_listed(*self.versions[0])
+
     def plus(self, locations: Iterable[Location]) -> Files:
         return Files(self.versions + Files.of(*locations).versions)
 
@@ -152,12 +157,16 @@ class Files:
         If it failed on files that have changed, then the change is the cause, and not damage.
         """
         try:
-            yield
+            with noting_versions() as met:
+                yield
         except Exception:
-            self._check(Receipt())
+            self._check(Receipt(), set())
             raise
-        self._check(receipt)
+        self._check(receipt, met)
 
-    def _check(self, receipt: Receipt) -> None:
+    def _check(self, receipt: Receipt, met: set[Version]) -> None:
+        """`met` has the versions of its own file that a store's replies have shown."""
         for location, listed in self.versions:
-            hold(location.name, listed, location.version(), receipt)
+            shown = met if location == self.versions[0][0] else None
+            for found in shown or [location.version()]:
+                hold(location.name, listed, found, receipt)

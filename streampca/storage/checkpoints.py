@@ -37,7 +37,7 @@ class Checkpoints:
         return self.folder / f"{digest(__version__, self.scope, key)}.npz"
 
     def load(self, key: Any) -> Any:
-        if not self._file(key).exists():
+        if self._file(key).version() is None:
             return None
         try:
             with self._file(key).open() as file:

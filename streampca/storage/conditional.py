@@ -20,7 +20,7 @@ def create(location: Location, content: bytes) -> bool:
     except OSError:
         # Stores report a lost race in many ways, and a request that is repeated after its answer
         # was lost fails against its own first try. What is there now settles both.
-        found = files.read(location)
+        found = location.content()
         if found is None:
             raise
         return found == content

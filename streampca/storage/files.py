@@ -16,8 +16,10 @@ import uuid
 from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, Literal
 
+from streampca import transfers
 from streampca.location import Location
 
 _ABSENT = (FileNotFoundError, NotADirectoryError)
@@ -30,9 +32,10 @@ _ACCESS_LIST = "system.posix_acl_access"
 
 def kind(location: Location) -> Literal["file", "folder", "link"] | None:
     """What is at this place, if anything."""
+    if not location.local:
+        version, names = transfers.together(location.version, partial(names_in, location))
+        return "file" if version else "folder" if names else None
     try:
-        if not location.local:
-            return "folder" if location.fs.info(location.path)["type"] == "directory" else "file"
         mode = os.lstat(location.url).st_mode
     except _ABSENT:
         return None
@@ -41,37 +44,23 @@ def kind(location: Location) -> Literal["file", "folder", "link"] | None:
     return "folder" if stat.S_ISDIR(mode) else "file"
 
 
-def read(location: Location) -> bytes | None:
-    """A small file's content, if there is such a file."""
-    try:
-        if not location.local:
-            return location.fs.cat_file(location.path)
-        with open(location.url, "rb") as file:
-            return file.read()
-    except (*_ABSENT, IsADirectoryError):
-        return None
-
-
 def names_in(folder: Location) -> list[str]:
     """The names directly in a folder, hidden ones too."""
     try:
         if folder.local:
             return sorted(os.listdir(folder.url))
-        paths = {path.rstrip("/") for path in folder.fs.ls(folder.path, detail=False)}
+        return sorted(folder.all_names())
     except _ABSENT:
         return []
-    return sorted(os.path.basename(path) for path in paths - {folder.path})
 
 
 def paths_below(folder: Location) -> set[str]:
     """Everything in a folder at any depth. As in `ls -F`, folders end in / and links in @."""
     if not folder.local:
-        prefix = f"{folder.path}/"
         try:
-            keys = folder.fs.find(folder.path)
+            return {path for path, _ in folder.versions()} - {""}
         except _ABSENT:
             return set()
-        return {key.removeprefix(prefix) for key in keys if key.startswith(prefix)} - {""}
     found, pending = set(), [""]
     while pending:
         inner = pending.pop()
@@ -162,11 +151,17 @@ def flush_all(paths: Iterable[str]) -> None:
         list(pool.map(flush, paths))
 
 
-def start_flushing(path: str) -> None:
-    """Have the system begin to write a file out, so that a later `flush` has little to wait for."""
-    if hasattr(os, "posix_fadvise"):
-        with open(path, "rb", buffering=0) as file, suppress(OSError):  # It is only advice.
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+def write_unflushed(path: str, content: Any) -> None:
+    """Replace a local file. The system begins to write it out, so that `flush` has little to do."""
+    draft = f"{path}.{uuid.uuid4().hex}.partial"
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    with open(draft, "xb") as file:
+        file.write(content)
+        file.flush()
+        if hasattr(os, "posix_fadvise"):
+            with suppress(OSError):  # It is only advice.
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    os.replace(draft, path)
 
 
 def copy_access(old: str, new: str) -> None:
@@ -201,22 +196,22 @@ def replacing(location: Location) -> Iterator[Any]:
     if not location.local:
         buffer = io.BytesIO()
         yield buffer
-        location.fs.pipe_file(location.path, buffer.getvalue())  # One request, so all or nothing.
+        location.write(buffer.getbuffer())
         return
     make_folder(location.parent)
-    partial = f"{location.parent.url}/.{uuid.uuid4().hex}.partial"
+    draft = f"{location.parent.url}/.{uuid.uuid4().hex}.partial"
     inherits = kind(location) == "file"
     # Private at first: whoever opened it now could read all that is written to it later.
     mode = 0o600 if inherits else 0o666
     try:
-        with open(partial, "xb", opener=lambda path, flags: os.open(path, flags, mode)) as file:
+        with open(draft, "xb", opener=lambda path, flags: os.open(path, flags, mode)) as file:
             if inherits:
-                copy_access(location.url, partial)
+                copy_access(location.url, draft)
             yield file
             file.flush()
             os.fsync(file.fileno())
-        os.replace(partial, location.url)
+        os.replace(draft, location.url)
     finally:
         with suppress(FileNotFoundError):
-            os.unlink(partial)
+            os.unlink(draft)
     flush(location.parent.url)

@@ -11,8 +11,10 @@ import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+from streampca import transfers
 from streampca.location import Location
 from streampca.sources.notes import NOTES, output_notes
 from streampca.storage import files
@@ -57,7 +59,7 @@ def paths_of(arrays: Mapping[str, Entry]) -> list[str]:
 def metadata_at(node: Location) -> dict[str, Any]:
     """A group's or an array's metadata, which is empty if it is absent or damaged."""
     try:
-        metadata = json.loads(files.read(node / METADATA) or b"{}")
+        metadata = json.loads((node / METADATA).content() or b"{}")
     except ValueError:
         return {}
     return metadata if isinstance(metadata, dict) else {}
@@ -84,25 +86,26 @@ class Inventory:
 
     @classmethod
     def at(cls, location: Location) -> Inventory:
-        metadata = metadata_at(location)
+        looks = (partial(metadata_at, location), partial(files.paths_below, location))
+        metadata, found = transfers.together(*looks, far=not location.local)
         notes = notes_in(metadata)
         if "arrays" in notes:
             arrays = {name: Entry(**fields) for name, fields in notes["arrays"].items()}
         else:
             arrays = _unlisted_arrays(location, metadata) if notes else {}
         attributes = metadata.get("attributes", {})
-        return cls(location, attributes, notes, arrays, files.paths_below(location))
+        return cls(location, attributes, notes, arrays, found)
 
     def own(self) -> set[str]:
         """The files and folders there that streampca wrote, with those that a kill left partial."""
         expected = paths_of(self.arrays) + ([METADATA] if self.notes else [])
         folders = files.folders_of(expected)
-        partial = {
+        drafts = {
             path
             for path in self.found
             if files.is_partial(path) and files.folders_of([path]) <= folders
         }
-        return self.found & {*expected, *folders, *partial}
+        return self.found & {*expected, *folders, *drafts}
 
     def missing(self) -> list[str]:
         """The files that should be there and are not."""
@@ -117,8 +120,9 @@ class Inventory:
         added += [
             f"the attribute {key!r}" for key in self.attributes if key not in _GROUP_ATTRIBUTES
         ]
-        for name, entry in self.arrays.items():
-            metadata = metadata_at(self.location / name)
+        nodes = [self.location / name for name in self.arrays]
+        stored = transfers.each(metadata_at, nodes, not self.location.local)
+        for (name, entry), metadata in zip(self.arrays.items(), stored, strict=True):
             if metadata.get("shape", entry.shape) != entry.shape:
                 added.append(f"a resized {name!r}")
             for key, value in metadata.get("attributes", {}).items():

@@ -15,10 +15,10 @@ import threading
 import time
 import uuid
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
+from streampca import transfers
 from streampca.errors import BusyError
 from streampca.location import Location
 from streampca.storage import conditional, files
@@ -32,8 +32,8 @@ TERM_SECONDS = 30.0
 # S3 gives times in whole seconds.
 _CLOCK_STEP_SECONDS = 1.0
 _LOOKS_PER_RENEWAL = 5
-# A lease renewed this recently has most of its term left, so asking again would waste requests.
-_FRESH_SECONDS = 1.0
+# Within this share of the time between renewals, asking again would only waste requests.
+_FRESH_SHARE = 0.5
 
 
 @dataclass(frozen=True)
@@ -66,12 +66,12 @@ class Ticket:
 
     def renew(self, released: bool = False) -> None:
         self._check_unreplaced()
-        self.folder.fs.pipe_file(self.location.path, self.content(released))
+        self.location.write(self.content(released))
         # We write and then look, as a rival does, so at least one of us sees the other.
         self._check_highest()
 
     def _check_unreplaced(self) -> None:
-        found = files.read(self.location)
+        found = self.location.content()
         if found is None or json.loads(found)["holder"] != self.holder:
             raise self._lost()
 
@@ -106,7 +106,7 @@ class Lease:
         if not conditional.create(ticket.location, ticket.content()):
             raise busy(output)
         # The holder may have woken up meanwhile, or later jobs may have come and gone.
-        if files.read(previous) != seen or max(_numbers(folder), default=0) != ticket.number:
+        if previous.content() != seen or max(_numbers(folder), default=0) != ticket.number:
             files.remove(folder, [str(ticket.number)])
             raise busy(output)
         self.tickets.append(ticket)
@@ -115,15 +115,14 @@ class Lease:
     def confirm(self) -> None:
         """Raise BusyError if the lease is lost. Otherwise it is ours for about a term."""
         now = time.time()  # Unlike the monotonic clock, it also moves while a machine is suspended.
-        if 0 <= now - self._renewed_at < _FRESH_SECONDS:
+        if 0 <= now - self._renewed_at < _FRESH_SHARE * RENEWAL_SECONDS:
             return
-        with ThreadPoolExecutor() as pool:
-            list(pool.map(Ticket.renew, list(self.tickets)))
+        transfers.each(Ticket.renew, self.tickets)
         self._renewed_at = now
 
     def _wait_until_free(self, output: Location, ticket: Location) -> bytes:
         """The content of another job's ticket, once that job has ended or died."""
-        seen = files.read(ticket)
+        seen = ticket.content()
         if seen is None:
             raise busy(output)  # A job has just drawn the next number.
         fields = json.loads(seen)
@@ -138,7 +137,7 @@ class Lease:
         deadline = time.monotonic() + remaining
         while time.monotonic() < deadline:
             time.sleep(RENEWAL_SECONDS / _LOOKS_PER_RENEWAL)
-            latest = files.read(ticket)
+            latest = ticket.content()
             if latest is not None and json.loads(latest)["released"]:
                 return latest
             if latest != seen:
@@ -168,10 +167,14 @@ def renewed(lease: Lease) -> Iterator[None]:
     finally:
         ended.set()
         thread.join()
-        # Last taken, first released: a job that waits for the first then finds the others free.
-        for ticket in reversed(lease.tickets):
-            with suppress(Exception):  # It lapses by itself, and must not hide the job's outcome.
-                ticket.renew(released=True)
+        # The first goes last: a job that waits for it then finds the others free.
+        for tickets in (lease.tickets[1:], lease.tickets[:1]):
+            transfers.each(_release, tickets)
+
+
+def _release(ticket: Ticket) -> None:
+    with suppress(Exception):  # It lapses by itself, and must not hide the job's outcome.
+        ticket.renew(released=True)
 
 
 def busy(output: Location) -> BusyError:

@@ -8,10 +8,12 @@ import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 from filelock import FileLock, Timeout
 
+from streampca import transfers
 from streampca.errors import InputError
 from streampca.location import Location
 from streampca.storage import files
@@ -38,8 +40,9 @@ def locked(folder: Location, names: Sequence[str]) -> Iterator[Lease]:
             for name in names:
                 held.enter_context(_lock(_on_this_machine(folder / name, "lock"), folder / name))
             held.enter_context(renewed(lease))
-            for name in names:
-                _take(lease, folder, name)
+            # Of two jobs with the same outputs, the one that gets the first gets them all.
+            _take(lease, folder, names[0])
+            transfers.each(partial(_take, lease, folder), names[1:])
         yield lease
 
 
@@ -64,7 +67,7 @@ def _lock_on_disk(folder: Location, name: str) -> AbstractContextManager[Any]:
 def _take(lease: Lease, folder: Location, name: str) -> None:
     # Earlier jobs on this machine had the lock that we have now, so they have ended.
     holders = _on_this_machine(folder / name, "holders")
-    earlier = (files.read(holders) or b"").decode().split()
+    earlier = (holders.content() or b"").decode().split()
     lease.dead_holders.update(earlier)
     with files.replacing(holders) as file:
         file.write(" ".join([lease.holder, *earlier][:_HOLDERS_KEPT]).encode())

@@ -17,13 +17,14 @@ import os
 import re
 import stat
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from filelock import FileLock
 
+from streampca import transfers
 from streampca.errors import InputError, is_outage
 from streampca.location import Location
 from streampca.storage import files, places, results
@@ -51,7 +52,7 @@ class _GuardedCheckpoints(Checkpoints):
 
     def save(self, key: Any, state: Any) -> None:
         self.lease.confirm()
-        written = [group.flush() for group in self.groups]
+        written = transfers.each(results.Group.flush, self.groups, not self.folder.local)
         super().save(self._key(key), [written, state])
 
     def load(self, key: Any) -> Any:
@@ -153,8 +154,10 @@ class Outputs:
                     self._put_in_place()
 
     def _check_ours(self, names: Sequence[str]) -> None:
-        for name in names:
-            places.check_ours(self.folder / name)
+        self._each(lambda name: places.check_ours(self.folder / name), names)
+
+    def _each(self, work: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+        return transfers.each(work, items, not self.folder.local)
 
     def _put_in_place(self) -> None:
         ready = self._work / "ready"
@@ -257,9 +260,8 @@ def claim(
     if whole:
         places.check_folder(folder, [MODEL, *names, Outputs(folder, names)._work_path], sources)
     with locked(folder, names) as lease:
-        for other in _sharing_a_name(folder, names):
-            other.recover()
         outputs = Outputs(folder, names, lease)
+        outputs._each(Outputs.recover, _sharing_a_name(folder, names))
         outputs._check_ours(names)  # Under the lock, since a live job's outputs change as we look.
         try:
             yield outputs

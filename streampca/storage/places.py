@@ -6,6 +6,7 @@ import glob
 import os
 from collections.abc import Sequence
 
+from streampca import transfers
 from streampca.core.options import listed
 from streampca.errors import InputError
 from streampca.location import Location
@@ -71,7 +72,7 @@ def check_folder(folder: Location, known: Sequence[str], sources: Sequence[Locat
     """Refuse a folder that is in use for something else: it holds files, and none is `known`."""
     if is_zarr(folder):
         raise InputError(f"{folder} is a Zarr store. Choose a new or empty folder for the output.")
-    if any(files.kind(folder / name) for name in known):
+    if any(transfers.each(files.kind, (folder / name for name in known), not folder.local)):
         return
     others = [
         name

@@ -5,20 +5,21 @@ from __future__ import annotations
 import errno
 import itertools
 import json
-import math
 import os
 import shutil
 import socket
+import threading
 import time
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 import zarr
 
+from streampca import transfers
 from streampca.location import Location
 from streampca.sources.axes import Axes, boxes
 from streampca.sources.notes import NOTES
@@ -38,6 +39,7 @@ FORMAT_VERSION = 1
 # How long a process goes on writing before it looks again whether it may. Looking before each
 # chunk would multiply the requests to an object store.
 _PERMIT_SECONDS = 1.0
+_checking = threading.Lock()  # So that one thread looks for all.
 
 
 @dataclass(frozen=True)
@@ -71,45 +73,68 @@ class _Permit:
 
 @lru_cache(maxsize=16)
 def _check_once(permit: _Permit, period: int) -> None:
+    checks = [lambda: permit.check(metadata_at(permit.location))]
     if permit.ticket is not None:
-        permit.ticket.check()
-    permit.check(metadata_at(permit.location))
+        checks.insert(0, permit.ticket.check)
+    transfers.together(*checks)
 
 
 @dataclass(frozen=True)
 class Target:
-    """An array to fill with flat rows. `order` moves (samples..., rest...) to its own order."""
+    """An array to fill with flat rows. `order` moves (samples..., rest...) to its own order.
+
+    Its chunks are plain bytes, so they are written here: zarr's event loop, which all threads
+    share, would take longer than computing them.
+    """
 
     name: str
-    array: zarr.Array
+    entry: Entry
+    dtype: np.dtype
     samples: tuple[int, ...]
     order: Sequence[int]
     permit: _Permit
 
     def write(self, start: int, values: np.ndarray) -> None:
         """Write the rows of one chunk."""
-        # The wall clock, unlike the monotonic one, also moves while a machine is suspended.
-        _check_once(self.permit, int(time.time() / _PERMIT_SECONDS))
         [box] = boxes(self.samples, start, start + len(values))
-        rest = [
-            self.array.shape[self.order.index(axis)] for axis in range(len(box), len(self.order))
-        ]
+        shape, chunks = self.entry.shape, self.entry.chunks
+        rest = [shape[self.order.index(axis)] for axis in range(len(box), len(self.order))]
         spans = (*box, *(slice(0, length) for length in rest))
-        shaped = values.reshape([span.stop - span.start for span in spans])
-        region = tuple(spans[axis] for axis in self.order)
-        self.array[region] = shaped.transpose(self.order)
+        shaped = values.reshape([span.stop - span.start for span in spans]).transpose(self.order)
+        if list(shaped.shape) != list(chunks):  # Zarr stores a whole chunk at the array's end too.
+            padding = [(0, size - own) for size, own in zip(chunks, shaped.shape, strict=True)]
+            shaped = np.pad(shaped, padding, constant_values=np.nan)
+        content = np.ascontiguousarray(shaped, self.dtype).reshape(-1).view(np.uint8).data
+        corner = zip(self.order, chunks, strict=True)
+        index = tuple(spans[axis].start // size for axis, size in corner)
+        store = partial(self._store, self.permit.location / chunk_path(self.name, index), content)
         if self.permit.location.local:
-            self._send_to_disk(region)
-
-    def _send_to_disk(self, region: tuple[slice, ...]) -> None:
-        sizes = zip(region, self.array.chunks, strict=True)
-        index = tuple(span.start // size for span, size in sizes)
-        path = (self.permit.location / chunk_path(self.name, index)).url
-        if socket.gethostname() == self.permit.host:
-            # Waiting here would idle a core for each chunk. `Group.flush` waits for many at once.
-            files.start_flushing(path)
+            store()
         else:
-            files.flush(path)  # The job's own machine cannot flush this one's cache.
+            transfers.write_behind(store, len(content))
+
+    def _store(self, chunk: Location, content: memoryview) -> None:
+        with _checking:
+            # The wall clock, unlike the monotonic one, also moves while a machine is suspended.
+            _check_once(self.permit, int(time.time() / _PERMIT_SECONDS))
+        if not chunk.local:
+            chunk.write(content)
+            return
+        # Waiting here would idle a core for each chunk. `Group.flush` waits for many at once.
+        files.write_unflushed(chunk.url, content)
+        if socket.gethostname() != self.permit.host:
+            files.flush(chunk.url)  # The job's own machine cannot flush this one's cache.
+
+    def chunks_read(self) -> Iterator[np.ndarray]:
+        """The values of each chunk that was written, flat and with its padding of NaN."""
+        chunks = [self.permit.location / path for path in self.entry.chunk_paths(self.name)]
+        if self.permit.location.local:
+            contents: Iterator[Any] = (chunk.content() for chunk in chunks)
+        else:
+            replies = transfers.fetch([chunk.request() for chunk in chunks])
+            contents = (reply and reply[0] for reply in replies)
+        # One that is absent is left for `Group.finish` to report.
+        return (np.frombuffer(content or b"", self.dtype) for content in contents)
 
 
 class Group:
@@ -143,7 +168,6 @@ class Group:
             if base is not None:
                 self._link_from(base)
             self._scope = scope
-        self.group = zarr.open_group(self.location.url, mode="r+", use_consolidated=False)
         place.groups.append(self)
 
     def _clear(self, earlier: Inventory) -> None:
@@ -230,9 +254,12 @@ class Group:
             attributes=attributes,
         )
         self._define(arrays, growing=name)
-        for key, coordinate in labels.items():
-            self._open(key)[...] = coordinate.values
-        return Target(name, self._open(name), samples.shape, order, self._permit)
+        self._each(lambda key: self._write_labels(key, labels[key].values), labels)
+        stored = np.dtype(dtype).newbyteorder("<")
+        return Target(name, self._arrays[name], stored, samples.shape, order, self._permit)
+
+    def _each(self, work: Callable[[str], Any], names: Iterable[str]) -> list[Any]:
+        return transfers.each(work, names, not self.location.local)
 
     def _define(self, arrays: Mapping[str, dict[str, Any]], growing: str) -> None:
         """Store these arrays' metadata. Only the one that is `growing` keeps its chunks."""
@@ -248,14 +275,19 @@ class Group:
             files.remove(self.location, found & {*outdated, *files.folders_of(outdated)})
         self._arrays |= {name: Entry.of(metadata) for name, metadata in arrays.items()}
         self._note()
-        for name, metadata in arrays.items():
-            with files.replacing(self.location / name / METADATA) as file:
-                file.write(json.dumps(metadata).encode())
 
-    def _open(self, name: str) -> zarr.Array:
-        stored = zarr.open_array((self.location / name).url, mode="r+", zarr_format=3)
+        def store(name: str) -> None:
+            with files.replacing(self.location / name / METADATA) as file:
+                file.write(json.dumps(arrays[name]).encode())
+
+        self._each(store, arrays)
+
+    def _write_labels(self, name: str, values: np.ndarray) -> None:
+        place = self.location / name
+        options = dict(place.options) or None
+        stored = zarr.open_array(place.url, mode="r+", zarr_format=3, storage_options=options)
         # A chunk of fill values is stored too, so that an absent one always means a lost file.
-        return stored.with_config({"write_empty_chunks": True})
+        stored.with_config({"write_empty_chunks": True})[...] = values
 
     def present(self) -> np.ndarray:
         """For each file that the arrays should have, whether it is there."""
@@ -296,7 +328,8 @@ class Group:
         # xarray looks for a copy of the arrays' metadata here, and sees no array that it omits.
         consolidated = None
         if not inventory.strangers():
-            consolidated = {name: metadata_at(self.location / name) for name in self._arrays}
+            found = self._each(lambda name: metadata_at(self.location / name), self._arrays)
+            consolidated = dict(zip(self._arrays, found, strict=True))
         members = sorted([*self._arrays, METADATA])
         content = {"complete": True, "members": members, "files": len(present) + 1}
         self._note(content | notes, consolidated)
@@ -310,7 +343,7 @@ def _metadata(**settings: Any) -> dict[str, Any]:
 
 
 def _link(source: Location, target: Location) -> None:
-    """A link costs no space, and zarr replaces a file rather than writing into it."""
+    """A link costs no space, and a chunk's file is replaced, never written into."""
     os.makedirs(target.parent.url, exist_ok=True)
     try:
         os.link(source.url, target.url)
@@ -325,18 +358,14 @@ def is_whole(location: Location) -> bool:
 
 
 def chunks_of(location: Location, name: str) -> tuple[int, ...]:
-    return zarr.open_array((location / name).url, mode="r").chunks
+    return tuple(Entry.of(metadata_at(location / name)).chunks)
 
 
-def count_above(arrays: Sequence[Any], limits: Sequence[float]) -> tuple[int, int, int]:
+def count_above(targets: Sequence[Target], limits: Sequence[float]) -> tuple[int, int, int]:
     """Entries of two arrays that are above the first's limit, the second's, and either."""
-    shape, counts = arrays[0].shape, np.zeros(3, np.int64)
-    step = math.prod(arrays[0].chunks)
-    step *= max(2**19 // step, 1)
-    for start in range(0, total := math.prod(shape), step):
-        for box in boxes(shape, start, min(start + step, total)):
-            first, second = (
-                array[box] > limit for array, limit in zip(arrays, limits, strict=True)
-            )
+    counts = np.zeros(3, np.int64)
+    for ours, theirs in zip(*(target.chunks_read() for target in targets), strict=True):
+        if len(ours) == len(theirs):
+            first, second = ours > limits[0], theirs > limits[1]
             counts += [np.count_nonzero(above) for above in (first, second, first | second)]
     return int(counts[0]), int(counts[1]), int(counts[2])

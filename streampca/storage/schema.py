@@ -15,6 +15,7 @@ from streampca.core.filling import Fills
 from streampca.core.form import Spectrum
 from streampca.core.model import Model
 from streampca.core.options import Options
+from streampca.core.shifting import BIAS, ROUNDING
 from streampca.core.solvers import svd
 from streampca.core.solvers.covariance import Scatter
 from streampca.core.summary import Summary
@@ -49,7 +50,7 @@ KINDS = (
     Kind.of(
         "Summary",
         Summary,
-        "weight origin offset form seen rounding precision fills",
+        "weight origin offset form seen rounding bias precision fills",
         rows="n_rows",
         used="n_used",
         count="n_samples",
@@ -60,7 +61,7 @@ KINDS = (
     Kind.of("Fills", Fills, "weight mean scatter outdated"),
     Kind.of("Scatter", Scatter, "matrix"),
     Kind.of("Factor", svd.Factor, "rows rank dropped uncertain"),
-    Kind.of("Spectrum", Spectrum, "vectors errors", squares="eigenvalues"),
+    Kind.of("Spectrum", Spectrum, "vectors errors rest_norm", squares="eigenvalues"),
     Kind.of(
         "Model",
         Model,
@@ -101,15 +102,18 @@ def _upgrade_fields(fit: dict[str, Any]) -> None:
         stretch["fields"] |= {"ctimes": None, "labels": None, "objects": None}
     is_weighted = summary["count"] != summary["used"]
     fit |= {"spectrum": None, "is_weighted": is_weighted, "sample_weights": None, "merged_from": []}
-    summary["fills"] = None
+    summary |= {"fills": None, "bias": None}
     if summary["form"]["type"] == "Factor":
         summary["form"]["fields"]["uncertain"] = 0.0
     if summary["form"]["type"] == "Spectrum":
+        summary["form"]["fields"]["rest_norm"] = None
         fit["spectrum"], summary["form"] = summary["form"], None
 
 
 def _upgrade_values(fit: Fit, has_filled_gaps: bool) -> Fit:
     summary = fit.summary
+    bias = BIAS * ROUNDING[summary.precision] * summary.diagonal * (summary.rounding > 0)
+    summary = replace(summary, bias=bias)
     if has_filled_gaps:
         gaps = _SHARE_OF_GAPS * summary.weight * summary.seen
         summary = replace(summary, fills=Fills.of(gaps, summary.mean))

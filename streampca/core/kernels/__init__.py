@@ -60,6 +60,15 @@ class Kernels(Protocol):
     def gram(self, tile: Block) -> np.ndarray:
         """`tile.T @ tile`."""
 
+    def times(self, tile: Block, narrow: np.ndarray) -> np.ndarray:
+        """`tile @ narrow`."""
+
+    def times_from_left(self, tile: Block, narrow: np.ndarray) -> np.ndarray:
+        """`narrow.T @ tile`."""
+
+    def column_sums(self, tile: Block, factors: np.ndarray | None) -> np.ndarray:
+        """With each row times its factor."""
+
     def column_squares(self, tile: Block) -> np.ndarray: ...
 
     def precision_for(self, block: Block) -> type:
@@ -68,8 +77,13 @@ class Kernels(Protocol):
     def project(self, block: Block, projection: Projection) -> np.ndarray:
         """The scores, not whitened."""
 
-    def score(self, block: Block, projection: Projection) -> Scored:
-        """The scores and the errors, the fastest way."""
+    def row_squares(self, block: Block, projection: Projection) -> np.ndarray:
+        """Each row's squared length in the space that was fitted."""
+
+    def score(
+        self, block: Block, projection: Projection, known: np.ndarray | None = None
+    ) -> Scored:
+        """The scores and the errors, the fastest way. Those of some columns need scores `known`."""
 
 
 _KINDS: tuple[Kernels, ...] = (dense, sparse)

@@ -135,6 +135,19 @@ def gram(tile: np.ndarray) -> np.ndarray:
     return tile.T @ tile
 
 
+def times(tile: np.ndarray, narrow: np.ndarray) -> np.ndarray:
+    return tile @ narrow
+
+
+def times_from_left(tile: np.ndarray, narrow: np.ndarray) -> np.ndarray:
+    return narrow.T @ tile
+
+
+def column_sums(tile: np.ndarray, factors: np.ndarray | None) -> np.ndarray:
+    # BLAS sums faster than NumPy does.
+    return (np.ones(len(tile), tile.dtype) if factors is None else factors) @ tile
+
+
 def column_squares(tile: np.ndarray) -> np.ndarray:
     return np.einsum("ij,ij->j", tile, tile).astype(np.float64)
 
@@ -158,15 +171,25 @@ def project(block: np.ndarray, projection: Projection) -> np.ndarray:
     return scores
 
 
-def score(block: np.ndarray, projection: Projection) -> Scored:
+def row_squares(block: np.ndarray, projection: Projection) -> np.ndarray:
+    squares = np.zeros(len(block))
+    for rows, columns, z in _scoring_tiles(block, projection.shift, projection.precision):
+        if projection.scaling is not None:
+            z *= projection.scaling[columns]
+        squares[rows] += np.einsum("ij,ij->i", z, z)
+    return squares
+
+
+def score(block: np.ndarray, projection: Projection, known: np.ndarray | None = None) -> Scored:
     """From the residuals themselves: a difference of squared norms would lose a small error."""
     n_rows, width = block.shape
     components, precision = projection.components, projection.precision
     # A tile's residuals need the scores of its whole rows, so for wide rows those come first.
-    whole_rows = len(_column_spans(n_rows, width)) == 1
-    scores = (
-        np.empty((n_rows, len(components)), precision) if whole_rows else project(block, projection)
-    )
+    whole_rows = known is None and len(_column_spans(n_rows, width)) == 1
+    if whole_rows:
+        scores: np.ndarray = np.empty((n_rows, len(components)), precision)
+    else:
+        scores = project(block, projection) if known is None else known
     errors = np.zeros(n_rows)
     feature_errors, feature_sums = np.zeros((2, width))
     # With one component, matmul would not reach BLAS.

@@ -43,10 +43,8 @@ class Problem:
     prior: Summary | None = None  # The rows that these are added to.
     spare_bytes: int = 0  # Of the budget, beyond the least that the fit needs.
 
-    @property
-    def work_share(self) -> float:
-        """The time that a product takes, as a share of a dense one's."""
-        slowdown = 20  # Of sparse arithmetic, for each stored value.
+    def work_share(self, slowdown: float) -> float:
+        """A product's work as a share of a dense one's, if a stored value costs so much more."""
         return 1 if self.density is None else min(1, slowdown * self.density)
 
 
@@ -109,6 +107,13 @@ class Passes(Protocol):
     def start(self) -> np.ndarray | None:
         """The components of an earlier fit of much the same rows, if there was one."""
 
+    @property
+    def patience(self) -> float:
+        """How many passes of this attempt would cost as much as the whole of the next one."""
+
+    def components_foreseen(self) -> int:
+        """Roughly how many the fit will keep. For a share of the variance, a sample tells."""
+
     def summary(self, method: Method) -> Summary:
         """One pass over all rows, merged with any prior."""
 
@@ -124,7 +129,7 @@ class Solution:
 
 
 class Outgrown(InputError):
-    """An attempt has no room for what the data turned out to need. Another may take over."""
+    """The data turned out to need more room or more passes than an attempt is worth."""
 
 
 class Solver(Protocol):

@@ -12,9 +12,10 @@ import numpy as np
 from streampca.core import kernels, linalg
 from streampca.core.accuracy import within_tolerance
 from streampca.core.blocks import GOLDEN, Block, tile_rows
-from streampca.core.form import Count, Form, Spectrum
+from streampca.core.form import Form, Spectrum, Wanted
+from streampca.core.leading import lanczos_pays, leading_eigenpairs
 from streampca.core.options import Options
-from streampca.core.shifting import ROUNDING, Shifted, Sums
+from streampca.core.shifting import BIAS, ROUNDING, Shifted, Sums
 from streampca.core.solvers import (
     EIGEN_COST,
     FLOAT64_BYTES,
@@ -41,6 +42,10 @@ _SAMPLED_PER_COMPONENT, _FEWEST_SAMPLED, _MOST_SAMPLED = 4, 256, 1024
 _WORTH_SAMPLING = 2**22
 # A sample's spectrum is rough, so it is held against this many times the rounding expected.
 _CAUTION = 1.5
+# A sparse product takes as long as a dense one whose rows have this many times its stored values.
+_SPARSE_SLOWDOWN = 6
+# Of finding a few eigenpairs, for each unit of the width cubed.
+_LANCZOS_COST = 5
 
 
 @dataclass(frozen=True)
@@ -57,7 +62,7 @@ class Scatter(Form):
         return Scatter(np.zeros_like(self.matrix))
 
     def eigenpairs(
-        self, live: np.ndarray, scaling: np.ndarray, mean_row: np.ndarray | None, count: Count
+        self, live: np.ndarray, scaling: np.ndarray, mean_row: np.ndarray | None, wanted: Wanted
     ) -> Spectrum:
         matrix = self.matrix if live.all() else self.matrix[np.ix_(live, live)]
         if (scaling != 1).any():
@@ -65,7 +70,9 @@ class Scatter(Form):
             matrix *= scaling[:, None]
         if mean_row is not None:
             matrix = matrix + np.outer(mean_row, mean_row)
-        eigenvalues, vectors = linalg.eigen(matrix, count)
+        if wanted.known and (leading := leading_eigenpairs(matrix, wanted.known)):
+            return leading
+        eigenvalues, vectors = linalg.eigen(matrix, wanted.count)
         errors = np.full(len(vectors), linalg.EIGEN_ERROR * eigenvalues[0])
         return Spectrum(eigenvalues, vectors, errors)
 
@@ -150,7 +157,9 @@ def attempts(problem: Problem) -> list[Attempt]:
         after=6 * scatter,  # The scatter scaled, its tridiagonal form, and the vectors' work space.
         worthwhile_rows=per_column * width,
     )
-    products, eigenpairs = n_rows * (width * problem.work_share) ** 2, EIGEN_COST * width**3
+    products = n_rows * (width * problem.work_share(_SPARSE_SLOWDOWN)) ** 2
+    is_few = problem.options.count and lanczos_pays(width, problem.n_components)
+    eigenpairs = (_LANCZOS_COST if is_few else EIGEN_COST) * width**3
     found = [Attempt("covariance", 2 * products + eigenpairs, needs)]
     if problem.may_use_float32 and _is_worth_sampling(problem):
         found.insert(0, Attempt("covariance", products + eigenpairs, needs, "float32"))
@@ -179,7 +188,8 @@ def would_miss(passes: Passes, attempt: Attempt, problem: Problem) -> bool:
         return False  # A float64 scatter nearly always reaches float32's floor.
     pieces = max(passes.n_blocks, problem.n_rows / _piece_rows(problem.width))
     rounding = _CAUTION * ROUNDING[attempt.precision] / np.sqrt(pieces) * sample.diagonal
-    rounded = replace(sample, rounding=rounding, precision=attempt.precision)
+    bias = BIAS * ROUNDING[attempt.precision] * sample.diagonal
+    rounded = replace(sample, rounding=rounding, bias=bias, precision=attempt.precision)
     with one_blas_thread:  # Waking more threads takes longer than this work.
         rough = rough_spectrum(rounded, options, options.share or options.count or sample.width)
     return rough is not None and not within_tolerance(rough, rounded, options)

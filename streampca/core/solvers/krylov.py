@@ -6,12 +6,13 @@ Each pass multiplies a few probe rows by the scatter, without ever forming it.
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from streampca.core import kernels, linalg
+from streampca.core import kernels
 from streampca.core.accuracy import allowed_errors
 from streampca.core.blocks import Block
 from streampca.core.counting import check_solvable, component_count
@@ -39,7 +40,12 @@ log = logging.getLogger("streampca")
 MAX_PASSES = 100
 # A direction that the start lacks needs this many products to show itself.
 _MIN_PASSES = 3
-_EXPECTED_PASSES = 5
+# An easy spectrum takes 4 passes and a flat one 20. Planning for their geometric mean loses least.
+_EXPECTED_PASSES = 9
+# An attempt that has already cost this many times the next one gives way, whatever it expects.
+_OVERRUN = 2
+# A residual may stall for a pass while a direction emerges. Over several, it shrinks at least so.
+_SLOWEST_RATE = 0.8
 # Below this many rows or features, nothing beats a direct solver.
 _NARROW = 256
 # Probe rows beyond k, at least. They widen the gap that convergence feeds on.
@@ -48,19 +54,23 @@ _SPARE_PROBES = 20
 _BLAS_MULTIPLE = 16
 # Probe rows that start at random, to reach whatever the rough components miss.
 _RANDOM_PROBES = 8
-# The components to start with, if a share is wanted.
-_FIRST_GUESS = 64
 # The rows of the sample that gives the start: for each probe row, and at least.
-_SAMPLED_PER_PROBE, _FEWEST_SAMPLED = 8, 512
+_SAMPLED_PER_PROBE, _FEWEST_SAMPLED = 6, 256
 # Rows of the basis: in probes, the least and the most; and the most for a share of variance.
 _FEWEST_PROBES_HELD, _MOST_PROBES_HELD, _MOST_ROWS_FOR_A_SHARE = 3, 12, 4000
 # Bytes for each value of the basis: itself, its product, and room to restart.
 _BASIS_BYTES = 20
-# Rows of a piece: 8 MB of float32 and at least 256 rows, but within 64 MB and 8,192 rows.
-_PIECE_VALUES, _PIECE_ROWS, _MOST_PIECE_VALUES, _MOST_PIECE_ROWS = 2**21, 256, 2**24, 8192
+# Rows of a piece: 8 MB of float32 and at least 256 rows, but within 8,192 rows and the 32 MB above
+# which each allocation is mapped and zeroed anew.
+_PIECE_VALUES, _PIECE_ROWS, _MOST_PIECE_VALUES, _MOST_PIECE_ROWS = 2**21, 256, 8_000_000, 8192
 _FEWEST_PIECE_ROWS = 32
 # Costs in a pass: for each value and probe row, and for each value of the basis and probe row.
 _PRODUCT_COST, _BASIS_COST = 5, 150
+# A stored value of a sparse block costs this many times one of a dense block.
+_SPARSE_SLOWDOWN = 3
+# Merges whose rows a product holds. So few float32 sums also add no rounding that matters, and
+# cannot overflow if each term is this many times smaller than the largest float32.
+_ROWS_HELD = 16
 # The scaling of a pass counts as the expected one if it is within this share.
 _SAME_SCALING = 1e-4
 # A Ritz value this many times its rounding has two good digits, enough to divide by its root.
@@ -69,14 +79,28 @@ _TRUSTED_ABOVE_ROUNDING = 100
 
 @dataclass(frozen=True)
 class Product(Form):
-    """`probe @ S`. It lasts for one pass."""
+    """`probe @ S`, as `values + probe @ rows.T @ rows`. It lasts for one pass.
+
+    Each merge adds a row. To multiply them out one by one would take as long as the products.
+    """
 
     probe: np.ndarray
     values: np.ndarray
+    rows: tuple[np.ndarray, ...] = ()
 
     def plus(self, decay: float, other: Product, row: np.ndarray) -> Product:
-        left = self.probe @ row.astype(self.probe.dtype, copy=False)
-        return Product(self.probe, linalg.with_outer(other.values, left, row, self.values, decay))
+        values, rows = self.values, self.rows
+        if decay != 1:
+            values, rows = decay * values, tuple(np.sqrt(decay) * each for each in rows)
+        both = Product(self.probe, values + other.values, (*rows, *other.rows, row))
+        return both if len(both.rows) < _ROWS_HELD else Product(self.probe, both.whole())
+
+    def whole(self) -> np.ndarray:
+        """In float64."""
+        rows = np.reshape(self.rows, (-1, self.values.shape[1]))
+        product = np.empty_like(self.values, np.float64)
+        np.matmul(self.probe @ rows.T.astype(self.probe.dtype), rows, out=product)
+        return np.add(product, self.values, out=product)
 
     def zero(self) -> Product:
         return Product(self.probe, np.zeros_like(self.values))
@@ -94,8 +118,8 @@ class Probe:
         return ROUNDING[self.precision]
 
     def piece_rows(self, block: Block) -> int:
-        n_rows, width = block.shape
-        return n_rows if kernels.of(block).is_one_tile(block) else _piece_rows(width)
+        is_sparse = kernels.of(block).is_one_tile(block)
+        return _MOST_PIECE_ROWS if is_sparse else _piece_rows(block.shape[1])
 
     def sums(
         self,
@@ -107,16 +131,18 @@ class Probe:
     ) -> Sums:
         rows = Shifted(block, weights, shift, self.precision, block.shape[0])
         [(tile, roots)] = rows
-        scores = tile @ self.probe.T.astype(tile.dtype, copy=False)
+        kind = kernels.of(tile)
+        scores = kind.times(tile, self.probe.T.astype(tile.dtype, copy=False))
         # Centring the narrow middle factor centres the whole. A sparse tile is not shifted, so
         # what rounding leaves of its mean is taken out too.
-        for _ in range(2 if kernels.of(tile).is_one_tile(tile) else 1):
+        for _ in range(2 if kind.is_one_tile(tile) else 1):
             scores -= np.outer(roots, roots @ scores / (rows.weight or 1))
-        squares = kernels.of(tile).column_squares(tile)
+        squares = kind.column_squares(tile)
         # No entry of the product exceeds the sum of the squares, so this tells if it overflows.
-        if not squares.sum() < np.finfo(tile.dtype).max / 16:
+        if not squares.sum() < np.finfo(tile.dtype).max / _ROWS_HELD:
             squares = squares * np.inf
-        return Sums(rows.shift, rows.offset, squares, Product(self.probe, scores.T @ tile))
+        product = Product(self.probe, kind.times_from_left(tile, scores))
+        return Sums(rows.shift, rows.offset, squares, product)
 
 
 def _piece_rows(width: int) -> int:
@@ -146,7 +172,9 @@ def attempts(problem: Problem) -> list[Attempt]:
     capacity = max(min(fewest + problem.spare_bytes // 4 // (_BASIS_BYTES * width), most), fewest)
 
     product = FLOAT64_BYTES * width * probes
-    piece_rows = min(n_rows, _piece_rows(width))
+    piece_rows = min(
+        n_rows, _piece_rows(width) if problem.density is None else _MOST_PIECE_ROWS // 2
+    )
     tile = FLOAT64_BYTES * width * piece_rows if problem.density is None else 0
     needs = Needs(
         result=product,
@@ -156,24 +184,30 @@ def attempts(problem: Problem) -> list[Attempt]:
         worthwhile_rows=piece_rows,
     )
     precision, price = ("float32", 1) if problem.may_use_float32 else ("float64", 2)
-    products = n_rows * width * problem.work_share * (_PRODUCT_COST * probes * price + COPY_COST)
+    values = n_rows * width * problem.work_share(_SPARSE_SLOWDOWN)
+    products = values * (_PRODUCT_COST * probes * price + COPY_COST)
     cost = _EXPECTED_PASSES * (products + _BASIS_COST * width * probes**2)
     return [Attempt("krylov", cost, needs, precision, _EXPECTED_PASSES, capacity, keeps_all=False)]
 
 
 def would_miss(passes: Passes, attempt: Attempt, problem: Problem) -> bool:
-    return False
+    """A share that takes many components would crawl through an ever larger basis."""
+    growth = probe_count(passes.components_foreseen()) / probe_count(problem.n_components)
+    return growth > 1 and growth * _EXPECTED_PASSES > passes.patience
 
 
 def solve(passes: Passes, attempt: Attempt, options: Options) -> Solution:
-    capacity, probes = attempt.rank or 0, probe_count(options.count or _FIRST_GUESS)
+    capacity, probes = attempt.rank or 0, probe_count(passes.components_foreseen())
+    probes = min(probes, max(capacity // _FEWEST_PROBES_HELD, 1))
     sample = passes.sample(min(max(_SAMPLED_PER_PROBE * probes, _FEWEST_SAMPLED), capacity))
     start = passes.start
     if start is None:
         rough = rough_spectrum(sample, options, probes)
         start = np.zeros((0, sample.width)) if rough is None else rough.vectors
     scaling = sample.scaling(options) if sample.n_used > 1 else np.ones(sample.width)
-    return iterate(passes.summary, start, scaling, attempt.precision, capacity, options)
+    return iterate(
+        passes.summary, start, scaling, attempt.precision, capacity, options, passes.patience
+    )
 
 
 def iterate(
@@ -183,17 +217,20 @@ def iterate(
     precision: str,
     capacity: int,
     options: Options,
+    patience: float = math.inf,
 ) -> Solution:
     """Iterate until the tolerance or the pass limit is reached.
 
     `multiply` makes one pass over the data. `start` holds rough components, `scaling` is a guess
-    at the summary's, and the basis never exceeds `capacity` rows.
+    at the summary's, and the basis never exceeds `capacity` rows. It gives up as soon as it
+    expects to need more passes than its `patience`.
     """
     random, width = np.random.default_rng(options.random_state or 0), len(scaling)
     probes = probe_count(options.count or max(len(start), 1))
     start = start[: probes - _RANDOM_PROBES]
     directions = np.vstack([start, random.standard_normal((probes - len(start), width))])
     basis = Basis(min(capacity, width), width, random)
+    distances: list[float] = []  # After each pass, how far the worst residual is from its goal.
     for number in range(1, MAX_PASSES + 1):
         directions = basis.new_directions(directions, scaling > 0)
         summary, images = _product(multiply, directions, scaling, precision, options)
@@ -222,16 +259,23 @@ def iterate(
         directions = basis.residuals(ritz)  # They are what the basis lacks most.
         norms = np.sqrt(np.einsum("ij,ij->i", directions, directions))
         errors, allowed = ritz.errors(norms), allowed_errors(ritz.values, summary, options)[:k]
-        converged = _have_converged(ritz.values, norms, summary, options)[:k]
+        goals = _residual_goals(ritz.values, summary, options)[:k]
+        converged = (norms[:k] <= goals) & (errors[:k] <= allowed)
         log.info("After pass %d, %d of %d components have converged.", number, converged.sum(), k)
-        done = k <= len(ritz.values) and converged.all() and (errors[:k] <= allowed).all()
+        done = k <= len(ritz.values) and converged.all()
         is_full = len(basis) >= n_live
         if (done and (number >= _MIN_PASSES or is_full)) or number == MAX_PASSES:
             break
+        distances.append(float(np.max(norms[:k] / np.maximum(goals, np.finfo(float).tiny))))
+        if max(_passes_left(distances), number / _OVERRUN) > patience:
+            raise Outgrown("The spectrum is too flat for `solver='krylov'` to be the fastest.")
+        if number >= _MIN_PASSES:
+            directions = _without_converged(directions, converged)
         if (ritz.rounding[: len(allowed)] > allowed / 2).any() or is_full:
             # Rounding is in the way. Products of the separated components round far less.
             directions, precision = basis.vectors(ritz), "float64"
             basis.clear()
+            distances.clear()
         elif is_cramped and len(basis) + probes > capacity:
             basis.restart(max(probes, (capacity - probes) // 2))
 
@@ -259,19 +303,31 @@ def _product(
     summary = multiply(Probe(probe, precision))
     check_solvable(summary, options)
     assert isinstance(summary.form, Product)
-    values = summary.form.values
+    values = summary.form.whole()
     if not options.center:
         values = values + summary.weight * np.outer(probe @ summary.mean, summary.mean)
     return summary, np.float64(unit) * values
 
 
-def _have_converged(
-    values: np.ndarray, residuals: np.ndarray, summary: Summary, options: Options
-) -> np.ndarray:
-    """`|S v - λ v| <= sqrt(tol) * λ / 2`, or below the floor."""
+def _residual_goals(values: np.ndarray, summary: Summary, options: Options) -> np.ndarray:
+    """For `|S v - λ v|`: `sqrt(tol) * λ / 2`, or the floor."""
     tol, floor = options.tolerance(summary.fits_float32)
     at_floor = floor * np.sqrt(values[0] * values) + floor**2 * values[0]
-    return residuals <= np.sqrt(tol) * values / 2 + at_floor
+    return np.sqrt(tol) * values / 2 + at_floor
+
+
+def _passes_left(distances: list[float]) -> float:
+    """At the rate of the last pass. The first says nothing, since its start was rough."""
+    if len(distances) < _MIN_PASSES or distances[-1] <= 1:
+        return 0
+    rate = min(distances[-1] / distances[-2], _SLOWEST_RATE)
+    return math.log(distances[-1]) / -math.log(rate)
+
+
+def _without_converged(residuals: np.ndarray, converged: np.ndarray) -> np.ndarray:
+    """Leading vectors that are done need no more products, which makes later passes cheaper."""
+    n_done = int(np.logical_and.accumulate(converged).sum())
+    return residuals[n_done - n_done % _BLAS_MULTIPLE :]
 
 
 def _of_constant_data(summary: Summary, options: Options) -> Solution:

@@ -42,6 +42,7 @@ class Basis:
 
     def __init__(self, capacity: int, width: int, random: np.random.Generator) -> None:
         self._store, self._count, self._random = np.empty((2, capacity, width)), 0, random
+        self._small = np.empty((capacity, capacity))  # Each row times each image.
         self._mix = np.empty((0, 0))
 
     def __len__(self) -> int:
@@ -62,11 +63,15 @@ class Basis:
         new = slice(self._count, self._count + len(directions))
         self._store[0, new], self._store[1, new] = directions, images
         self._count = new.stop
+        self._small[new, : new.stop] = directions @ self._images.T
+        self._small[: new.stop, new] = self._rows @ images.T
 
     def restart(self, count: int) -> None:
         """Keep only the span of the leading vectors that `ritz_pairs` last found."""
+        mix, held = self._mix[:count], slice(self._count)
         for part in (self._rows, self._images):
-            part[:count] = self._mix[:count] @ part
+            part[:count] = mix @ part
+        self._small[:count, :count] = mix @ self._small[held, held] @ mix.T
         self._count = count
 
     def vectors(self, ritz: Ritz) -> np.ndarray:
@@ -82,7 +87,7 @@ class Basis:
         return outside
 
     def ritz_pairs(self, precision: str, wanted: int) -> Ritz:
-        small = self._rows @ self._images.T
+        small = self._small[: self._count, : self._count]
         # A product's rounding grows with its size, so take each entry from the smaller of its two.
         sizes = np.maximum(small.diagonal(), 0)
         small = np.where(sizes[None, :] < sizes[:, None], small, small.T)

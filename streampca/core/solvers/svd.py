@@ -13,7 +13,7 @@ import numpy as np
 
 from streampca.core import kernels, linalg
 from streampca.core.blocks import Block
-from streampca.core.form import Count, Form, Spectrum
+from streampca.core.form import Form, Spectrum, Wanted
 from streampca.core.options import Options
 from streampca.core.shifting import Sums
 from streampca.core.solvers import (
@@ -89,8 +89,9 @@ class Factor(Form):
         return replace(self, rows=left[: self.rank] @ self.rows, dropped=dropped)
 
     def eigenpairs(
-        self, live: np.ndarray, scaling: np.ndarray, mean_row: np.ndarray | None, count: Count
+        self, live: np.ndarray, scaling: np.ndarray, mean_row: np.ndarray | None, wanted: Wanted
     ) -> Spectrum:
+        count = wanted.count
         rows = self.rows if live.all() else self.rows[:, live]
         if (scaling != 1).any():
             rows = rows * scaling

@@ -22,6 +22,7 @@ from streampca.sources.failures import damaged, reading
 from streampca.sources.formats.arrays import as_block, from_array
 from streampca.sources.formats.frames import pandas_values
 from streampca.sources.receipt import Receipt
+from streampca.transfers import Request
 
 DIMS = ("obs", "var")
 # Stored values in one unit of reading.
@@ -117,6 +118,9 @@ class SparseArrays(Protocol):
     def read(self, names: Sequence[str], span: slice, receipt: Receipt) -> list[np.ndarray]:
         """The same span of some of `data`, `indices` and `indptr`."""
 
+    def requests(self, source: Source, name: str, span: slice) -> list[Request]:
+        """Those that reading a span of one of them will make."""
+
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class SparseSource(Source):
@@ -126,6 +130,17 @@ class SparseSource(Source):
     opened: Opener  # Gives the group that has the labels.
     indexes: Sequence[str | None]
     by_column: bool
+    ends: np.ndarray  # `indptr` at the edges of the chunks.
+
+    def requests(self, box: Box) -> list[Request]:
+        lines, edges = box[self.by_column], self.edges(self.by_column)
+        first, last = (
+            np.searchsorted(edges, lines.start, "right"),
+            np.searchsorted(edges, lines.stop),
+        )
+        stored = slice(int(self.ends[first - 1]), int(self.ends[last]))
+        spans = {"indptr": slice(lines.start, lines.stop + 1), "data": stored, "indices": stored}
+        return [each for item in spans.items() for each in self.arrays.requests(self, *item)]
 
     def read(self, box: Box, receipt: Receipt) -> Block:
         from scipy.sparse import vstack
@@ -181,11 +196,13 @@ def from_sparse(
         dtype=np.result_type(node["data"].dtype.newbyteorder("="), np.float32),
         chunks=(max(shape[0], 1), edges) if by_column else (edges, max(shape[1], 1)),
         chunk_bytes=32 * max(chunk, 16 * _RUN if by_column else 0),
+        fastest_axis=0 if by_column else -1,
         density=float(fullest / max(shape[not by_column], 1)),
         arrays=arrays,
         opened=opened,
         indexes=indexes,
         by_column=by_column,
+        ends=ends[edges],
     )
 
 

@@ -24,7 +24,9 @@ from streampca.sources.failures import reading
 from streampca.sources.formats import anndata, cf
 from streampca.sources.packing import Packing
 from streampca.sources.receipt import Receipt
+from streampca.sources.remote_files import Extents
 from streampca.sources.snapshot import Files, among, cells_in, grid_of
+from streampca.transfers import Request
 
 # HDF5 holds a chunk as stored, inflated in a buffer that grows by doubling, and unshuffled.
 _COPIES_OF_A_CHUNK = 4
@@ -36,6 +38,7 @@ class _File:
 
     location: Location | None
     group: Any = None
+    files: Files | None = None  # As listed, if it may be remote.
 
     @contextmanager
     def __call__(self) -> Iterator[Any]:
@@ -44,7 +47,7 @@ class _File:
             return
         with ExitStack() as stack:
             place = self.location
-            file = place.url if place.local else stack.enter_context(place.open())
+            file = stack.enter_context(self.files.open()) if self.files else place.url
             # A read visits each chunk once, so a cache would only hold memory.
             yield stack.enter_context(require("h5py", "hdf5").File(file, "r", rdcc_nbytes=0))
 
@@ -83,20 +86,47 @@ class _SparseArrays:
 
     opened: _File
     key: str
+    extents: dict[str, Extents | None]
 
     def read(self, names: Sequence[str], span: slice, receipt: Receipt) -> list[np.ndarray]:
         with self.opened() as root:
             return [root[self.key][name][span] for name in names]
 
+    def requests(self, source: Source, name: str, span: slice) -> list[Request]:
+        extents = self.extents.get(name)
+        return source.file_requests(extents.within((span,))) if extents else []
+
 
 def open_hdf5(location: Location, variable: str | None, files: Files) -> Source:
-    opened = _File(location)
+    opened = _File(location, files=None if location.local else files)
     with opened() as root:
         if not _is_netcdf(root):
             return _from_root(root, variable, location.name, opened, files)
     from streampca.sources.formats.netcdf import open_netcdf
 
-    return open_netcdf(location, variable, files, is_classic=False)
+    source = open_netcdf(location, variable, files, is_classic=False)
+    if location.local:
+        return source
+    with opened() as root:
+        return replace(source, extents=_extents(root.get(source.variable)))
+
+
+def _extents(dataset: Any) -> Extents | None:
+    """Where a dataset's values are in its file, if they are there."""
+    if not getattr(dataset, "ndim", 0):
+        return None
+    if dataset.chunks is None:
+        start = dataset.id.get_offset()
+        return start and Extents.of_slabs(dataset.shape, 0, start, dataset.id.get_storage_size())
+    grid, rows = grid_of(dataset.shape, dataset.chunks), []
+
+    def note(chunk: Any) -> None:
+        cell = np.ravel_multi_index(np.floor_divide(chunk.chunk_offset, dataset.chunks), grid)
+        rows.append((int(cell), chunk.byte_offset, chunk.size))
+
+    dataset.id.chunk_iter(note)
+    steps = zip(grid, dataset.chunks, strict=True)
+    return Extents.of((np.arange(count + 1) * step for count, step in steps), rows)
 
 
 def from_h5py(node: Any, variable: str | None) -> Source:
@@ -125,7 +155,8 @@ def _from_root(
     node, name = root[variable], f"{name}/{variable}"
     indexes = anndata.indexes_of(root, variable)
     if anndata.is_sparse(node):
-        arrays = _SparseArrays(opened, node.name)
+        extents = {key: _extents(node[key]) for key in node} if opened.files else {}
+        arrays = _SparseArrays(opened, node.name, extents)
         source: Source = anndata.from_sparse(node, name, arrays, opened, indexes)
         source = replace(source, files=files)
     else:
@@ -189,6 +220,7 @@ def _from_dataset(dataset: Any, name: str, opened: _File, files: Files | None) -
         chunks=chunks,
         chunk_bytes=_COPIES_OF_A_CHUNK * chunk_bytes,
         files=files,
+        extents=_extents(dataset) if opened.files else None,
         opened=opened,
         key=dataset.name,
         written=written,

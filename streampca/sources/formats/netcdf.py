@@ -25,6 +25,7 @@ from streampca.sources.formats import cf
 from streampca.sources.formats.arrays import as_block
 from streampca.sources.packing import Packing
 from streampca.sources.receipt import Receipt
+from streampca.sources.remote_files import open_listed
 from streampca.sources.snapshot import Files
 
 # HDF5 holds a chunk as stored, inflated in a buffer that grows by doubling, and unshuffled.
@@ -49,21 +50,26 @@ class _File:
         if not self.location.local and not self.is_classic:
             # netCDF4 reads only from paths. h5netcdf has its interface, and fetches what it needs.
             library = require("h5netcdf.legacyapi", "xarray")
-            with self.location.open() as file, library.Dataset(file, "r") as dataset:
+            with (
+                open_listed(self.location, self.version) as file,
+                library.Dataset(file, "r") as dataset,
+            ):
                 yield dataset
             return
         library = require("netCDF4", "xarray")
-        content = None if self.location.local else _downloaded(self.location, self.version)
-        path = self.location.url if content is None else "remote.nc"
-        with _library_lock(), library.Dataset(path, memory=content) as dataset:
-            dataset.set_auto_maskandscale(False)
-            dataset.set_auto_chartostring(False)
-            yield dataset
+        with _library_lock():  # It also keeps threads from each holding a whole file.
+            content = None if self.location.local else _downloaded(self.location, self.version)
+            path = self.location.url if content is None else "remote.nc"
+            with library.Dataset(path, memory=content) as dataset:
+                dataset.set_auto_maskandscale(False)
+                dataset.set_auto_chartostring(False)
+                yield dataset
 
 
 @lru_cache(maxsize=1)
 def _downloaded(location: Location, version: Version) -> bytes:
-    return location.fs.cat_file(location.path)
+    with open_listed(location, version) as file:
+        return file.read(version.size)
 
 
 @dataclass(kw_only=True, eq=False, repr=False)

@@ -12,12 +12,13 @@ from streampca.errors import InputError
 from streampca.location import Location
 from streampca.sources.base import Box, Source, file_bytes
 from streampca.sources.choosing import check_single
+from streampca.sources.remote_files import Extents
 from streampca.sources.snapshot import Files
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class NpySource(Source):
-    location: Location
+    files: Files
     offset: int
     fortran: bool
 
@@ -28,7 +29,7 @@ class NpySource(Source):
         values = np.empty([span.stop - span.start for span in box], self.dtype)
         whole = values.shape[1:] == shape[1:]
         step = count if whole else max(2**23 // slab, 1)
-        with self.location.open() as file:
+        with self.files.open() as file:
             for first in range(0, count, step):
                 part = (min(step, count - first), *shape[1:])
                 data = file_bytes(file, start + first * slab, part[0] * slab)
@@ -43,7 +44,7 @@ class NpySource(Source):
 def open_npy(location: Location, variable: str | None, files: Files) -> NpySource:
     formats = np.lib.format
     check_single(location.name, variable)
-    with location.open() as file:
+    with files.open() as file:
         early = formats.read_magic(file) == (1, 0)
         header = formats.read_array_header_1_0 if early else formats.read_array_header_2_0
         (shape, fortran, dtype), offset = header(file), file.tell()
@@ -56,6 +57,8 @@ def open_npy(location: Location, variable: str | None, files: Files) -> NpySourc
                 f"{location} holds several arrays, saved one after another. Save each to a file "
                 "of its own, and give them all."
             )
+    slowest = len(shape) - 1 if fortran else 0
+    has_extents = bool(shape) and not location.local
     return NpySource(
         name=location.name,
         shape=shape,
@@ -64,6 +67,7 @@ def open_npy(location: Location, variable: str | None, files: Files) -> NpySourc
         fastest_axis=0 if fortran else -1,
         location=location,
         files=files,
+        extents=Extents.of_slabs(shape, slowest, offset, end - offset) if has_extents else None,
         offset=offset,
         fortran=fortran,
     )

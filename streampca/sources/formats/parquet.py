@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from streampca import transfers
 from streampca.core.blocks import Block
 from streampca.errors import InputError, require
 from streampca.location import Location
@@ -18,6 +19,7 @@ from streampca.sources.axes import Coordinate
 from streampca.sources.base import Box, Source
 from streampca.sources.choosing import choose
 from streampca.sources.formats.tables import Column, Table
+from streampca.sources.remote_files import Extents, joined
 from streampca.sources.snapshot import Files
 
 MAGIC = b"PAR1"
@@ -47,7 +49,8 @@ def table_files(folder: Location) -> list[str]:
     if folder.local:  # pyarrow passes over a link to nothing, which is a part that is missing.
         linked = glob.glob("**/[!_]*.parquet", root_dir=folder.url, recursive=True)
         names += [name for name in linked if not (folder / name).exists()]
-    return [name for name in names if _is_part(folder / name)]
+    are_parts = transfers.each(lambda name: _is_part(folder / name), names, not folder.local)
+    return list(itertools.compress(names, are_parts))
 
 
 def _is_part(file: Location) -> bool:
@@ -63,7 +66,8 @@ def check_no_log(folder: Location) -> None:
     """Refuse a table whose files alone do not say which rows it has."""
     while "=" in folder.base:  # One partition of a table.
         folder = folder.parent
-    kinds = [kind for name, kind in _LOGS.items() if (folder / name).is_folder()]
+    found = transfers.each(lambda name: (folder / name).is_folder(), _LOGS, not folder.local)
+    kinds = list(itertools.compress(_LOGS.values(), found))
     for top in (folder, folder.parent) if folder.base == "data" else (folder,):
         if any(name.endswith(".metadata.json") for name in (top / "metadata").entries()):
             kinds.append("an Iceberg table")
@@ -76,7 +80,7 @@ def check_no_log(folder: Location) -> None:
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class ParquetSource(Source):
-    location: Location
+    files: Files
     table: Table
 
     def values(self, box: Box) -> Block:
@@ -84,7 +88,7 @@ class ParquetSource(Source):
         table, usable = self.table, self.table.usable
         wanted = [i for i in usable if _overlap(table.spans[i], features)]
         values = table.empty(rows.stop - rows.start)
-        with _opened(self.location) as file:
+        with _opened(self.files) as file:
             for first in range(0, len(wanted), _COLUMNS_AT_ONCE):
                 some = wanted[first : first + _COLUMNS_AT_ONCE]
                 for row, batch in self._batches(file, some, rows):
@@ -132,10 +136,11 @@ def _overlap(a: slice, b: slice) -> bool:
 
 
 @contextmanager
-def _opened(location: Location) -> Iterator[Any]:
+def _opened(files: Files) -> Iterator[Any]:
+    location, _ = files.versions[0]
     parquet = require("pyarrow.parquet", "parquet")
     with ExitStack() as stack:
-        file = location.url if location.local else stack.enter_context(location.open())
+        file = location.url if location.local else stack.enter_context(files.open())
         yield stack.enter_context(parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False))
 
 
@@ -153,7 +158,7 @@ def _numpy_dtype(kind: Any) -> np.dtype | None:
 
 
 def open_parquet(location: Location, variable: str | None, files: Files) -> Source:
-    with _opened(location) as file:
+    with _opened(files) as file:
         schema = file.schema_arrow
         index = (schema.pandas_metadata or {}).get("index_columns", [])
         if variable is None:
@@ -164,6 +169,7 @@ def open_parquet(location: Location, variable: str | None, files: Files) -> Sour
         categories = {each["name"] for each in about if each["pandas_type"] == "categorical"}
         table = Table([_column(file, field, field.name in categories) for field in fields])
         edges, footer = np.unique(_group_starts(file)), file.metadata.serialized_size
+        extents = None if location.local else _extents(file, table, edges)
     pages = min(len(table.usable), _COLUMNS_AT_ONCE) * _BYTES_OF_A_COLUMN
     return ParquetSource(
         name=location.name,
@@ -175,9 +181,25 @@ def open_parquet(location: Location, variable: str | None, files: Files) -> Sour
         location=location,
         variable=variable,
         files=files,
+        extents=extents,
         table=table,
         **table.facts(),
     )
+
+
+def _extents(file: Any, table: Table, edges: np.ndarray) -> Extents:
+    """Where each row group has the columns that hold numbers."""
+    names, schema = {table.columns[i].name for i in table.usable}, file.metadata.schema
+    paths = [schema.column(i).path for i in range(len(schema))]
+    leaves = [i for i, path in enumerate(paths) if {path, path.rsplit(".", 2)[0]} & names]
+    groups = (file.metadata.row_group(i) for i in range(file.num_row_groups))
+    rows = []
+    for cell, group in enumerate(group for group in groups if group.num_rows):
+        chunks = [group.column(i) for i in leaves]
+        starts = [each.dictionary_page_offset or each.data_page_offset for each in chunks]
+        sizes = [each.total_compressed_size for each in chunks]
+        rows += [(cell, *extent) for extent in joined(zip(starts, sizes, strict=True))]
+    return Extents.of([edges, np.array([0, table.width])], rows)
 
 
 def _column(file: Any, field: Any, is_category: bool) -> Column:

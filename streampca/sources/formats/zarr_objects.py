@@ -11,7 +11,7 @@ import zipfile
 from collections.abc import Coroutine, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, Protocol
 
 import zarr
@@ -19,26 +19,25 @@ from zarr.abc.store import RangeByteRequest, SuffixByteRequest
 from zarr.buffer import cpu, default_buffer_prototype
 from zarr.storage import MemoryStore, ZipStore
 
-from streampca.location import Location, Version
+from streampca import transfers
+from streampca.location import Location, Reply, Version
 from streampca.sources.base import file_bytes
 from streampca.sources.failures import reading
 from streampca.sources.receipt import changed
+from streampca.transfers import Request, Span
 
-#: An object's key, and the bytes wanted: all, or a start and a size. Below 0 is from the end.
-Request = tuple[str, tuple[int, int] | None]
-#: The bytes, and the object's version as far as the reply showed it. None if the object is absent.
-Reply = tuple[memoryview, Version] | None
+#: An object's key, the bytes wanted of it, and its size if that is known.
+Wanted = tuple[str, Span, int]
 
-_REQUESTS_AT_ONCE = 32
 # Each open one holds a descriptor and its table of contents, which is slow to read again.
 _OPEN_ZIP_FILES = 4
 
 
 class Objects(Protocol):
-    def listing(self) -> Iterator[tuple[str, Version]] | None:
-        """None if the store cannot be listed."""
+    def listing(self, splits: Sequence[str]) -> Iterator[tuple[str, Version]] | None:
+        """None if the store cannot be listed. `splits` are as in `Location.versions`."""
 
-    def fetch(self, requests: Sequence[Request], with_tags: bool) -> Iterator[Reply]:
+    def fetch(self, requests: Sequence[Wanted], with_tags: bool) -> Iterator[Reply]:
         """`with_tags` asks for full versions, as of the end of each read, at a request more."""
 
 
@@ -62,7 +61,7 @@ def _run(coroutine: Coroutine[Any, Any, Any]) -> Any:
     return asyncio.run_coroutine_threadsafe(coroutine, _loop_of_zarr(os.getpid())).result()
 
 
-def _span(wanted: tuple[int, int] | None, size: int) -> tuple[int, int]:
+def _span(wanted: Span, size: int) -> tuple[int, int]:
     start, length = wanted or (0, size)
     start = max(size + start, 0) if start < 0 else start
     return start, max(min(length, size - start), 0)
@@ -74,11 +73,11 @@ class Folder:
 
     location: Location
 
-    def listing(self) -> Iterator[tuple[str, Version]]:
+    def listing(self, splits: Sequence[str]) -> Iterator[tuple[str, Version]]:
         return self.location.versions()
 
-    def fetch(self, requests: Sequence[Request], with_tags: bool) -> Iterator[Reply]:
-        for key, wanted in requests:
+    def fetch(self, requests: Sequence[Wanted], with_tags: bool) -> Iterator[Reply]:
+        for key, wanted, _ in requests:
             try:
                 with open(f"{self.location.url}/{key}", "rb", buffering=0) as file:
                     status = os.fstat(file.fileno())
@@ -98,7 +97,7 @@ class Store:
     store_path: Any
     location: Location | None  # Where it is, if that is known.
 
-    def listing(self) -> Iterator[tuple[str, Version]] | None:
+    def listing(self, splits: Sequence[str]) -> Iterator[tuple[str, Version]] | None:
         store, path = self.store_path.store, self.store_path.path
         protocols = getattr(getattr(store, "fs", None), "protocol", ())
         if "http" in protocols or not store.supports_listing:
@@ -106,7 +105,7 @@ class Store:
         if self.location is not None:
             return self.location.versions()
         if isinstance(store, ZipStore):
-            return Zipped(Location.of(store.path), path).listing()
+            return Zipped(Location.of(store.path), path).listing(splits)
         prefix = f"{path}/" if path else ""
 
         async def keys() -> list[str]:
@@ -114,30 +113,52 @@ class Store:
 
         return ((key[len(prefix) :], Version(None, 0, "")) for key in _run(keys()))
 
-    def fetch(self, requests: Sequence[Request], with_tags: bool) -> Iterator[Reply]:
-        async def fetch_all(some: Sequence[Request]) -> list[Any]:
-            return await asyncio.gather(*(self._get(*request) for request in some))
+    def request(self, key: str, span: Span, size: int) -> Request:
+        name = (id(self.store_path), key)
+        return Request(name, span, partial(self._get, key, span), span[1] if span else size)
 
+    def fetch(self, requests: Sequence[Wanted], with_tags: bool) -> Iterator[Reply]:
         place = self.location
-        for first in range(0, len(requests), _REQUESTS_AT_ONCE):
-            some = requests[first : first + _REQUESTS_AT_ONCE]
-            for (key, wanted), data in zip(some, _run(fetch_all(some)), strict=True):
-                if data is None:
-                    yield None
-                    continue
-                version: Version | None = Version(None if wanted else len(data), 0, "")
-                if place is not None and (place.local or (with_tags and not place.is_web)):
-                    version = (place / key).version()
-                yield version and (data.as_numpy_array().data, version)
+        has_tags = place is not None and (place.local or (with_tags and not place.is_web))
+        return _fetched(self, requests, place if has_tags else None)
 
-    async def _get(self, key: str, wanted: tuple[int, int] | None) -> Any:
-        request: Any = None
-        if wanted is not None:
-            start, size = wanted
-            request = (
-                SuffixByteRequest(size) if start < 0 else RangeByteRequest(start, start + size)
-            )
-        return await (self.store_path / key).get(default_buffer_prototype(), request)
+    def _get(self, key: str, span: Span) -> Reply:
+        wanted: Any = None
+        if span is not None:
+            start, size = span
+            wanted = SuffixByteRequest(size) if start < 0 else RangeByteRequest(start, start + size)
+        data = _run((self.store_path / key).get(default_buffer_prototype(), wanted))
+        if data is None:
+            return None
+        return data.as_numpy_array().data, Version(None if span else len(data), 0, "")
+
+
+@dataclass(frozen=True)
+class Remote:
+    """Objects at a URL, read without zarr's event loop."""
+
+    location: Location
+
+    def listing(self, splits: Sequence[str]) -> Iterator[tuple[str, Version]]:
+        return self.location.versions(splits)
+
+    def request(self, key: str, span: Span, size: int) -> Request:
+        return (self.location / key).request(span, size)
+
+    def fetch(self, requests: Sequence[Wanted], with_tags: bool) -> Iterator[Reply]:
+        return _fetched(self, requests, self.location if with_tags else None)
+
+
+def _fetched(
+    objects: Store | Remote, requests: Sequence[Wanted], tags_at: Location | None
+) -> Iterator[Reply]:
+    """With a tag from `tags_at` for each reply that has none."""
+    replies = transfers.fetch([objects.request(*wanted) for wanted in requests])
+    for (key, _, _), reply in zip(requests, replies, strict=True):
+        if reply is not None and tags_at is not None and not reply[1].tag:
+            version = (tags_at / key).version()
+            reply = version and (reply[0], version)
+        yield reply
 
 
 @dataclass(frozen=True)
@@ -151,17 +172,17 @@ class Zipped:
     def _prefix(self) -> str:
         return f"{self.path}/" if self.path else ""
 
-    def listing(self) -> Iterator[tuple[str, Version]]:
+    def listing(self, splits: Sequence[str]) -> Iterator[tuple[str, Version]]:
         for entry in zip_file(self.location).infolist():
             if entry.filename.startswith(self._prefix):
                 yield entry.filename[len(self._prefix) :], _zip_version(entry)
 
-    def fetch(self, requests: Sequence[Request], with_tags: bool) -> Iterator[Reply]:
+    def fetch(self, requests: Sequence[Wanted], with_tags: bool) -> Iterator[Reply]:
         try:
             archive = zip_file(self.location)
         except zipfile.BadZipFile as error:
             raise changed(self.location.name, "has been cut short") from error
-        for key, wanted in requests:
+        for key, wanted, _ in requests:
             try:
                 entry = archive.getinfo(self._prefix + key)
             except KeyError:

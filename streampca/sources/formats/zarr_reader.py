@@ -15,6 +15,7 @@ from streampca.sources.failures import reading
 from streampca.sources.formats.zarr_chunks import Chunks, Index
 from streampca.sources.formats.zarr_codecs import Decoder
 from streampca.sources.receipt import Receipt
+from streampca.transfers import Request
 
 #: Of the chunks that are fetched together, once decoded.
 BATCH_BYTES = 2**23
@@ -53,8 +54,17 @@ class Reader:
                 if chunk is not out:
                     out[...] = chunk[inside]
 
-        threads.each(fill, threads.spans(len(indices), max(BATCH_BYTES // self.chunk_bytes, 1)))
+        threads.each(fill, self._batches(len(indices)))
         return values
+
+    def requests(self, box: Box) -> list[Request]:
+        """Those that `read` will make."""
+        indices = list(_overlaps(box, self.decoder.chunk))
+        batches = self._batches(len(indices))
+        return [request for batch in batches for request in self.chunks.requests(indices[batch])]
+
+    def _batches(self, n_chunks: int) -> list[slice]:
+        return threads.spans(n_chunks, max(BATCH_BYTES // self.chunk_bytes, 1))
 
     def _decoded(self, index: Index, data: memoryview, out: np.ndarray | None) -> np.ndarray:
         try:

@@ -12,11 +12,12 @@ from typing import Any
 import numpy as np
 import zarr
 
+from streampca import transfers
 from streampca.core.blocks import Block
 from streampca.errors import InputError
 from streampca.location import Location
 from streampca.sources.axes import Coordinate
-from streampca.sources.base import Box, Source
+from streampca.sources.base import Box, Source, glance_at
 from streampca.sources.choosing import check_single, choose
 from streampca.sources.failures import reading
 from streampca.sources.formats import anndata, cf, zarr_stores
@@ -28,6 +29,7 @@ from streampca.sources.packing import Packing
 from streampca.sources.receipt import Receipt
 from streampca.sources.snapshot import Snapshot
 from streampca.sources.unwritten import Unwritten
+from streampca.transfers import Request
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -39,6 +41,13 @@ class ZarrSource(Source):
 
     def read(self, box: Box, receipt: Receipt) -> Block:
         return self.reader.read(box, receipt)
+
+    @property
+    def is_remote(self) -> bool:
+        return zarr_stores.is_remote(self.reader.chunks.objects)
+
+    def requests(self, box: Box) -> list[Request]:
+        return self.reader.requests(box)
 
     def stored(self, box: Box) -> np.ndarray | None:
         return self.reader.chunks.stored(box)
@@ -101,6 +110,9 @@ class _SparseArrays:
             receipt.filled += Unwritten(self.sources[name], (0,)).seen_in((span,))[1]
         return arrays
 
+    def requests(self, source: Source, name: str, span: slice) -> list[Request]:
+        return self.sources[name].requests((span,))
+
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class _SparseZarrSource(anndata.SparseSource):
@@ -126,7 +138,7 @@ def open_zarr(location: Location, variable: str | None, is_zip: bool = False) ->
     """A store at a path."""
     with reading(location.name), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # zarr remarks on stray files and unsettled dtypes.
-        node = zarr_stores.open_zip(location) if is_zip else zarr_stores.open_node(location.url)
+        node = zarr_stores.open_zip(location) if is_zip else zarr_stores.open_at(location)
         return from_node(node, variable, location)
 
 
@@ -170,7 +182,10 @@ def from_node(node: Any, variable: str | None, location: Location | None = None)
 def _reopen(store_path: Any, variable: str | None, location: Location | None) -> Source:
     with reading(location.name if location else "The Zarr array"), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return from_node(zarr_stores.open_node(store_path), variable, location)
+        with transfers.remembering():
+            if location is not None:
+                glance_at(location)
+            return from_node(zarr_stores.open_node(store_path), variable, location)
 
 
 def _dense(

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import asyncio
 from typing import Any
 
 import zarr
 from zarr.abc.store import Store
-from zarr.storage import FsspecStore, LocalStore, MemoryStore, StorePath, WrapperStore
+from zarr.storage import FsspecStore, LocalStore, MemoryStore, ObjectStore, StorePath, WrapperStore
 
+from streampca import transfers
 from streampca.errors import InputError, is_outage
 from streampca.location import Location
 from streampca.sources.base import ZARR_METADATA, is_zarr
@@ -21,6 +23,31 @@ class _ZippedStore(MemoryStore):
     def __init__(self, location: Location) -> None:
         super().__init__(zarr_objects.ZipEntries(location), read_only=True)  # type: ignore[arg-type]
         self.location = location
+
+
+class _RemoteStore(WrapperStore[FsspecStore]):
+    """zarr reads metadata and labels through our requests, which may have been sent already."""
+
+    def __init__(self, location: Location) -> None:
+        options = dict(location.options)
+        super().__init__(FsspecStore.from_url(location.url, options, read_only=True))
+        self.location = location
+
+    async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
+        if byte_range is not None:
+            return await super().get(key, prototype, byte_range)
+        reply = await asyncio.wrap_future(transfers.reply_to((self.location / key).request()))
+        return reply and prototype.buffer.from_bytes(bytes(reply[0]))
+
+
+def _store_at(location: Location) -> Any:
+    if location.is_web:
+        return FsspecStore.from_url(location.url, dict(location.options), read_only=True)
+    return location.url if location.local else _RemoteStore(location)
+
+
+def open_at(location: Location) -> Any:
+    return open_node(_store_at(location))
 
 
 def open_node(store: Any) -> Any:
@@ -49,10 +76,14 @@ def open_zip(location: Location) -> Any:
     return open_node(StorePath(_ZippedStore(location), min(roots, key=len)))
 
 
-def locate(node: Any) -> Location | None:
-    store = node.store
+def _innermost(store: Any) -> Any:
     while isinstance(store, WrapperStore):
         store = next(inner for inner in vars(store).values() if isinstance(inner, Store))
+    return store
+
+
+def locate(node: Any) -> Location | None:
+    store = _innermost(node.store)
     if isinstance(store, LocalStore):
         return Location.of(store.root / node.path)
     if isinstance(store, FsspecStore) and not store.fs.storage_options.keys() - {"asynchronous"}:
@@ -67,7 +98,16 @@ def objects_of(array: zarr.Array, place: Location | None) -> zarr_objects.Object
         return zarr_objects.Folder(place)
     if isinstance(array.store, _ZippedStore):
         return zarr_objects.Zipped(array.store.location, array.path)
+    is_plain = type(array.store) in (_RemoteStore, FsspecStore)
+    if is_plain and place is not None and not (place.local or place.is_web):
+        return zarr_objects.Remote(place)
     return zarr_objects.Store(array.store_path, place)
+
+
+def is_remote(objects: zarr_objects.Objects) -> bool:
+    if isinstance(objects, zarr_objects.Store):
+        return isinstance(_innermost(objects.store_path.store), FsspecStore | ObjectStore)
+    return isinstance(objects, zarr_objects.Remote)
 
 
 def enclosing(node: Any, location: Location | None) -> tuple[zarr.Group | None, str]:
@@ -77,7 +117,10 @@ def enclosing(node: Any, location: Location | None) -> tuple[zarr.Group | None, 
     folder, _, key = path.rpartition("/")
 
     def group_at(folder: str) -> zarr.Group | None:
-        return _group(StorePath(node.store, folder) if on_its_own else folder or "/")
+        if location is None or on_its_own:
+            return _group(StorePath(node.store, folder))
+        place = Location.of(folder or "/", location.options)
+        return None if place.local and not is_zarr(place) else _group(_store_at(place))
 
     top, _, inner = folder.rpartition("/")
     if inner in _INNER_GROUPS:
@@ -89,8 +132,6 @@ def enclosing(node: Any, location: Location | None) -> tuple[zarr.Group | None, 
 
 
 def _group(store: Any) -> zarr.Group | None:
-    if isinstance(store, str) and "://" not in store and not is_zarr(Location.of(store)):
-        return None
     try:
         return zarr.open_group(store, mode="r", use_consolidated=False)
     except (OSError, ValueError) as error:
