@@ -7,6 +7,7 @@ import numpy as np
 from streampca.core import linalg
 from streampca.core.form import Spectrum
 from streampca.core.options import Options
+from streampca.core.shifting import BIAS, ROUNDING
 from streampca.core.summary import Summary
 
 
@@ -29,6 +30,7 @@ def summary_errors(found: Spectrum, summary: Summary, options: Options) -> np.nd
     scaling, squares = summary.scaling(options), summary.sums_of_squares(options)
     live = squares > 0
     errors = _rounding_errors(found, (noise(summary) * scaling**2)[live], squares[live])
+    errors += _mean_errors(found, (summary.bias * scaling**2)[live], summary.precision)
     errors += scale_errors(found, summary, options, live)
     if summary.is_truncated:
         total = squares.sum()
@@ -61,6 +63,12 @@ def _rounding_errors(found: Spectrum, noise: np.ndarray, squares: np.ndarray) ->
     # ...and duplicated columns round alike, which moves their eigenvalue in proportion.
     errors[:k] += eigenvalues[:k] * (shares @ (noise / squares))
     return linalg.sorted_errors(eigenvalues, errors)[:k]
+
+
+def _mean_errors(found: Spectrum, bias: np.ndarray, precision: str) -> np.ndarray:
+    """A piece's mean is rounded too. That moves its rows, which shows if later ones lie far off."""
+    moved = found.vectors**2 @ (BIAS * ROUNDING[precision] * bias)
+    return 2 * np.sqrt(found.eigenvalues[: len(moved)] * moved)
 
 
 def scale_errors(

@@ -132,7 +132,7 @@ def scale_rows(tile: np.ndarray, factors: np.ndarray) -> None:
 
 
 def gram(tile: np.ndarray) -> np.ndarray:
-    return tile.T @ tile
+    return np.dot(tile.T, tile)
 
 
 def times(tile: np.ndarray, narrow: np.ndarray) -> np.ndarray:
@@ -144,8 +144,8 @@ def times_from_left(tile: np.ndarray, narrow: np.ndarray) -> np.ndarray:
 
 
 def column_sums(tile: np.ndarray, factors: np.ndarray | None) -> np.ndarray:
-    # BLAS sums faster than NumPy does.
-    return (np.ones(len(tile), tile.dtype) if factors is None else factors) @ tile
+    # BLAS sums faster than NumPy does. `@` would hold the GIL for a result of under 500 values.
+    return np.dot(np.ones(len(tile), tile.dtype) if factors is None else factors, tile)
 
 
 def column_squares(tile: np.ndarray) -> np.ndarray:
@@ -202,15 +202,14 @@ def score(block: np.ndarray, projection: Projection, known: np.ndarray | None = 
             z *= projection.scaling[columns].astype(precision, copy=False)
         if whole_rows:
             np.matmul(z, components.T, out=scores[rows])
-        ones: np.ndarray = np.ones(len(z), precision)  # BLAS sums faster than NumPy does.
-        feature_sums[columns] += ones @ z
+        feature_sums[columns] += column_sums(z, None)
         if projection.is_complete:
             continue
         fitted = fitted if fitted.shape == z.shape else np.empty_like(z)
         z -= expand(scores[rows], components[:, columns], out=fitted)
         z *= z
-        errors[rows] += z @ np.ones(z.shape[1], precision)
-        feature_errors[columns] += ones @ z
+        errors[rows] += column_sums(z.T, None)
+        feature_errors[columns] += column_sums(z, None)
     return Scored(scores, errors, feature_errors, feature_sums, is_exact=precision is np.float64)
 
 
