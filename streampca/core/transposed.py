@@ -19,7 +19,7 @@ from streampca.core.filling import Fills
 from streampca.core.form import Spectrum
 from streampca.core.options import Options
 from streampca.core.shifting import ROUNDING, rough_mean
-from streampca.core.solvers import FLOAT64_BYTES, Method, Solution, svd
+from streampca.core.solvers import Method, Needs, Solution, svd
 from streampca.core.summarize import summarize
 from streampca.core.summary import Summary, merge
 
@@ -29,6 +29,7 @@ _TILE_VALUES, _FEWEST_TILE_COLUMNS = 2**20, 128
 _BYTES_PER_VALUE = 3 * 8 + 2
 # Beyond this many components, making them orthonormal again costs as much as all the rest.
 _MANY_COMPONENTS = 500
+_FLOAT32_EPS = float(np.finfo(np.float32).eps)
 # float32 holds the squares of deviations between this and its inverse.
 _FLOAT32_DEVIATION = 1e9
 
@@ -64,10 +65,13 @@ class Columns:
         return Columns.joined([self, later])
 
 
-def scratch_bytes(n_rows: int, width: int, piece_columns: int) -> int:
-    """A tile, and a piece as its tiles and as one."""
-    tile = min(_tile_columns(n_rows), width)
-    return n_rows * (_BYTES_PER_VALUE * tile + 2 * FLOAT64_BYTES * min(piece_columns, width))
+def needs_with(needs: Needs, shape: tuple[int, int], precision: str, options: Options) -> Needs:
+    """A solver's needs, with a tile that is being prepared and the piece that those make up."""
+    n_rows, width = shape
+    tile = _BYTES_PER_VALUE * n_rows * min(_tile_columns(n_rows), width)
+    piece = n_rows * np.dtype("float64" if options.standardize else precision).itemsize
+    # Its tiles are let go before the solver copies it.
+    return replace(needs, scratch=needs.scratch + tile, copied=piece + max(needs.copied, piece))
 
 
 def _tile_columns(n_rows: int) -> int:
@@ -186,9 +190,11 @@ def load(
     return Columns.joined(threads.each(of_tile, _cut(block, start, most)))
 
 
-def left_vectors(left: Spectrum, precision: str) -> np.ndarray:
-    """For `load`. Many of them are worth float32, if that was enough to find them."""
-    return left.vectors.astype(precision if len(left.vectors) > _MANY_COMPONENTS else "float64")
+def left_vectors(left: Spectrum, tol: float) -> np.ndarray:
+    """For `load`. Many are worth float32, unless its rounding of the first would drown the last."""
+    k = len(left.vectors)
+    is_gentle = np.sqrt(left.eigenvalues[k - 1]) * tol > _FLOAT32_EPS * np.sqrt(left.eigenvalues[0])
+    return left.vectors.astype(np.float32 if k > _MANY_COMPONENTS and is_gentle else np.float64)
 
 
 def rows_left_out(columns: Columns, sample_weights: np.ndarray, options: Options) -> np.ndarray:

@@ -245,7 +245,7 @@ def _solve_transposed(passes: _Passes, solver: solvers.Solver) -> Solution:
         left = decompose(solution.summary, inner, solution.spectrum)
         passes.advise(len(left.vectors))
         check_components(len(left.vectors), plan.problem.n_rows, options, passes.runner.machine)
-        vectors = transposed.left_vectors(left, solution.summary.precision)
+        vectors = transposed.left_vectors(left, inner.tolerance(solution.summary.fits_float32)[0])
         chunk = partial(transposed.load, sample_weights=weights, options=options, left=vectors)
         reduction = Reduction("components", chunk, transposed.Columns.merge)
         columns = passes.runner.reduce(reduction, plan.partition, plan.keep)

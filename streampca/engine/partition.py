@@ -6,6 +6,7 @@ Nothing that affects the result depends on the number of workers.
 from __future__ import annotations
 
 import math
+from bisect import bisect_right
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
@@ -153,10 +154,15 @@ class _TaskMemory:
         ]
 
     def bytes_for(self, lines: int) -> int:
-        return int(max(fixed + lines * each for fixed, each in self._phases()))
+        copied = self.needs.copied * min(lines, self.needs.worthwhile_rows)
+        return int(copied + max(fixed + lines * each for fixed, each in self._phases()))
 
     def lines_in(self, size: int) -> int:
-        return int(min((size - fixed) / each for fixed, each in self._phases()))
+        n_lines = self.rows.shape[self.side]
+        most = TASKS_FIRST * max(n_lines, _ROOM_TO_APPEND)  # To know of more changes no plan.
+        if self.bytes_for(most) <= size:
+            return most
+        return bisect_right(range(1, most), size, key=self.bytes_for)
 
 
 def divide(rows: Rows, machine: Machine, side: int, needs: Needs) -> Partition:
@@ -184,8 +190,9 @@ def divide(rows: Rows, machine: Machine, side: int, needs: Needs) -> Partition:
     widened = max(line, needs.output, 4 * line / rows.dtype.itemsize)
     block_bytes = min(max(n_lines * widened, 2 * BLOCK_BYTES) / _BLOCK_RANGE, BLOCK_BYTES)
     worthwhile = min(needs.worthwhile_rows, _BLOCK_RANGE * BLOCK_BYTES / line)
-    target = min(max(block_bytes / widened, worthwhile, _FEWEST_LINES), most / 4)
-    cuts = _cuts(edges, max(int(target), 1), most)
+    target = min(max(block_bytes / widened, worthwhile, _FEWEST_LINES), most / TASKS_FIRST)
+    # Joining chunks must not cost the room for other tasks.
+    cuts = _cuts(edges, max(int(target), 1), min(max(most // TASKS_FIRST, chunk_lines), most))
     longest, n_blocks = int((cuts[1:] - cuts[:-1]).max()), len(cuts) - 1
     each = task.bytes_for(longest)
 
@@ -314,7 +321,8 @@ def _columns_for_scoring(
         result=scores,
         scratch=2 * FLOAT64_BYTES * SCORING_TILE_VALUES + 2 * scores,
         output=FLOAT64_BYTES * k,  # A block's part of the components.
-        shared=2 * model_bytes + 2 * scores + _ROWS_SHOWN * rows.dtype.itemsize * width,
+        # The model and its summary, the scores, and the rows shown as read and as joined.
+        shared=3 * model_bytes + 2 * scores + _ROWS_SHOWN * 2 * rows.dtype.itemsize * width,
         after=2 * scores + _BYTES_PER_LINE * n_rows,
     )
     columns = divide(rows, machine, COLUMNS, needs)

@@ -74,7 +74,7 @@ def plan_fit(rows: Rows, options: Options, machine: Machine, prior: Summary | No
     if not rows.shape[0]:
         raise InputError(f"{rows.name} has no rows (n_samples=0), so there is nothing to fit.")
     plans = [
-        _plan(rows, machine, problem, attempt)
+        _plan(rows, machine, problem, attempt, options)
         for problem in _problems(rows, options, prior)
         for attempt in _attempts(problem)
     ]
@@ -121,14 +121,16 @@ def _attempts(problem: Problem) -> list[Attempt]:
     return named or [each for name in SOLVERS for each in solvers.named(name).attempts(problem)]
 
 
-def _plan(rows: Rows, machine: Machine, problem: Problem, attempt: Attempt) -> Plan:
-    partition = _partition(rows, machine, problem, attempt)
+def _plan(
+    rows: Rows, machine: Machine, problem: Problem, attempt: Attempt, options: Options
+) -> Plan:
+    partition = _partition(rows, machine, problem, attempt, options)
     if attempt.passes > 1 and partition.fits:  # An iteration may trade memory for passes.
         spare = machine.budget - partition.needed - TASKS_FIRST * partition.task_bytes
         roomy = replace(problem, spare_bytes=max(spare, 0))
         attempts = solvers.named(attempt.solver).attempts(roomy)
         attempt = next(each for each in attempts if each.precision == attempt.precision)
-        partition = _partition(rows, machine, problem, attempt)
+        partition = _partition(rows, machine, problem, attempt, options)
 
     # One more pass for the components of transposed data, or for the means that fill gaps.
     passes = attempt.passes + (problem.is_transposed or fills_gaps(problem.options))
@@ -148,15 +150,15 @@ def _plan(rows: Rows, machine: Machine, problem: Problem, attempt: Attempt) -> P
     return Plan(attempt, problem, partition, passes, keep, cost)
 
 
-def _partition(rows: Rows, machine: Machine, problem: Problem, attempt: Attempt) -> Partition:
+def _partition(
+    rows: Rows, machine: Machine, problem: Problem, attempt: Attempt, options: Options
+) -> Partition:
     components = _COPIES_OF_COMPONENTS * FLOAT64_BYTES * problem.n_components * rows.shape[1]
     needs = attempt.needs
     if not problem.is_transposed:
         return divide(rows, machine, ROWS, replace(needs, after=needs.after + components))
-    scratch = needs.scratch + transposed.scratch_bytes(
-        rows.shape[0], problem.n_rows, needs.worthwhile_rows
-    )
-    needs = replace(needs, scratch=scratch, after=needs.after + 2 * components)
+    needs = transposed.needs_with(needs, rows.shape, attempt.precision, options)
+    needs = replace(needs, after=needs.after + 2 * components)
     return divide(rows, machine, COLUMNS, needs)
 
 

@@ -54,6 +54,7 @@ class Needs:
 
     result: int = 0  # One task's.
     scratch: int = 0  # What a task uses to get it.
+    copied: int = 0  # And besides for each row of a block, up to as many as are worthwhile.
     output: int = 0  # What a task writes for each row of a block.
     shared: int = 0  # What the caller holds during the pass...
     after: int = 0  # ...and afterwards.
@@ -139,7 +140,7 @@ class Solver(Protocol):
         """The ways in which it could do the fit; none if it does not apply."""
 
     def would_miss(self, passes: Passes, attempt: Attempt, problem: Problem) -> bool:
-        """Whether a look at some rows shows that the attempt cannot keep the tolerance."""
+        """Whether a look at some rows shows that the attempt is not worth making."""
 
     def solve(self, passes: Passes, attempt: Attempt, options: Options) -> Solution: ...
 

@@ -149,11 +149,13 @@ def attempts(problem: Problem) -> list[Attempt]:
         return []
     n_rows, width = problem.n_rows, problem.width
     scatter = FLOAT64_BYTES * width**2
-    tile = FLOAT64_BYTES * width * min(n_rows, _piece_rows(width), _tile_rows(width))
     per_column = _ROWS_PER_COLUMN if problem.density is None else _SPARSE_ROWS_PER_COLUMN
+    # A narrow tile has more rows than are worthwhile, and a wide one as many.
+    narrow_tile = FLOAT64_BYTES * width * min(n_rows, tile_rows(width))
     needs = Needs(
         result=scatter,
-        scratch=tile + 4 * scatter,  # A tile's product, their sum, a piece's scatter, a merge's.
+        scratch=narrow_tile + 3 * scatter,  # A tile's product, the sum of those, and its scatter.
+        copied=FLOAT64_BYTES * width * _ROWS_PER_COLUMN // per_column,
         after=6 * scatter,  # The scatter scaled, its tridiagonal form, and the vectors' work space.
         worthwhile_rows=per_column * width,
     )
@@ -162,7 +164,8 @@ def attempts(problem: Problem) -> list[Attempt]:
     eigenpairs = (_LANCZOS_COST if is_few else EIGEN_COST) * width**3
     found = [Attempt("covariance", 2 * products + eigenpairs, needs)]
     if problem.may_use_float32 and _is_worth_sampling(problem):
-        found.insert(0, Attempt("covariance", products + eigenpairs, needs, "float32"))
+        halved = replace(needs, copied=needs.copied // 2)
+        found.insert(0, Attempt("covariance", products + eigenpairs, halved, "float32"))
     return found
 
 
