@@ -10,16 +10,19 @@ from streampca import BusyError, InputError, jobs
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("source", nargs="+")
-    parser.add_argument("--out", required=True, help="the folder to write")
-    parser.add_argument("-k", type=int, help="components; by default, 95%% of the variance")
-    args = parser.parse_args()
-    model = f"{args.out}/model.npz"
+    parser.add_argument("source", nargs="*")
+    parser.add_argument("--out", help="the folder to write")
+    parser.add_argument("-k", type=int, dest="n_components", help="components")
+    parser.add_argument("--config", help="a TOML file of values, as for the streampca command")
+    flags = vars(parser.parse_args())
 
     try:
-        fitted = jobs.fit(args.source, model, n_components=0.95 if args.k is None else args.k)
-        jobs.project(args.source, model, f"{args.out}/scores.zarr")
-        report = jobs.report(args.source, model, args.out)
+        config = jobs.Config.read(flags.pop("config"), **flags)
+        source, out = config.source, config.out
+        model = f"{out}/model.npz"
+        fitted = jobs.fit(source, model, **config.keywords("fit"))
+        jobs.project(source, model, f"{out}/scores.zarr", **config.keywords("project"))
+        report = jobs.report(source, model, out, **config.keywords("report"))
     except InputError as error:
         parser.exit(2, f"Error: {error}\n")
     except BusyError as error:
@@ -28,6 +31,7 @@ def main() -> None:
         reason = " ".join(str(error).split())
         parser.exit(1, f"Error: {type(error).__name__}: {reason}\n")
     print(f"{fitted.components} components, mean squared error {report.mean_error:.4g}")
+    parser.exit(0 if report.passed else 3)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,10 @@
 """Keep one model for each period, and merge the last few into the current one.
 
     python pipelines/rolling.py 2027-01.zarr --period 2027-01 --out results --window 12 -k 20
+    python pipelines/rolling.py growing.zarr --period 2027-01 --out results --growing
 
-Periods are ordered by name, with numbers by value. Running a period again replaces its model.
+Each period is first reported against the periods before it. Periods are ordered by name, with
+numbers by value. Running a period again replaces its model.
 """
 
 import argparse
@@ -14,21 +16,59 @@ import fsspec
 from streampca import BusyError, InputError, jobs
 
 
-def rolling(source: list[str], period: str, out: str, window: int, k: float) -> None:
+def rolling(config: jobs.Config, period: str, window: int, is_growing: bool) -> bool:
+    """Returns whether the period passed the gates, if the config has any."""
+    source, out = config.source, config.out
+    known = [name for name in periods_in(config) if name != period]
+    earlier = [name for name in known if natural_key(name) < natural_key(period)]
+    span = {}
+    if is_growing:
+        later = [name for name in known if name not in earlier]
+        start = rows_of(earlier[-1], config)[1] if earlier else 0
+        span = {"rows": (start, rows_of(later[0], config)[0] if later else None)}
+
     # The svd solver's models merge at any width.
-    jobs.fit(source, f"{out}/periods/{period}.npz", n_components=k, solver="svd")
-    latest = models_in(f"{out}/periods")[-window:]
-    merged = jobs.merge(latest, f"{out}/model.npz", n_components=k)
+    own = f"{out}/periods/{period}.npz"
+    fitted = jobs.fit(source, own, **{"solver": "svd"} | config.keywords("fit") | span)
+    if is_growing:  # Rows that have come since the fit belong to the next period.
+        span = {"rows": (start, start + fitted.rows)}
+    judge = own
+    if earlier:
+        judge = f"{out}/before.npz"
+        jobs.merge(models(earlier[-window:], out), judge, **config.keywords("merge"))
+    report = jobs.report(
+        source, judge, f"{out}/reports/{period}", **config.keywords("report") | span
+    )
+
+    latest = sorted([*known, period], key=natural_key)[-window:]
+    merged = jobs.merge(models(latest, out), f"{out}/model.npz", **config.keywords("merge"))
+    print(f"{period}: {report.flagged_rows:,} of {report.rows:,} rows are flagged.")
     print(f"Merged {len(latest)} periods of {merged.rows:,} rows in all.")
+    return report.passed
 
 
-def models_in(folder: str) -> list[str]:
-    """The model files in a local or remote folder, the earliest period first."""
-    filesystem, path = fsspec.url_to_fs(folder)
+def models(periods: list[str], out: str) -> list[str]:
+    return [f"{out}/periods/{name}.npz" for name in periods]
+
+
+def rows_of(period: str, config: jobs.Config) -> list[int]:
+    """Where a period's rows start and stop in the growing array."""
+    [model] = models([period], config.out)
+    return jobs.info(model, **config.keywords("info"))["source_rows"]
+
+
+def periods_in(config: jobs.Config) -> list[str]:
+    """Those that have a model in a local or remote folder, the earliest first."""
+    options = config.values.get("storage_options", {})
+    options = {} if options.get("anon") or "://" not in config.out else options
+    filesystem, path = fsspec.url_to_fs(f"{config.out}/periods", **options)
     filesystem.invalidate_cache()  # Another job may have written since this process listed.
-    names = [posixpath.basename(entry) for entry in filesystem.ls(path, detail=False)]
-    models = [name for name in names if name.endswith(".npz") and not name.startswith(".")]
-    return [f"{folder}/{name}" for name in sorted(models, key=natural_key)]
+    try:
+        names = [posixpath.basename(entry) for entry in filesystem.ls(path, detail=False)]
+    except FileNotFoundError:
+        return []
+    found = [name[:-4] for name in names if name.endswith(".npz") and not name.startswith(".")]
+    return sorted(found, key=natural_key)
 
 
 def natural_key(name: str) -> list[str | int]:
@@ -38,16 +78,20 @@ def natural_key(name: str) -> list[str | int]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("source", nargs="+", help="this period's data")
+    parser.add_argument("source", nargs="*", help="this period's data")
     parser.add_argument("--period", required=True, help="its name, such as 2027-01")
-    parser.add_argument("--out", required=True, help="the folder of the models")
+    parser.add_argument("--out", help="the folder of the models and the reports")
     parser.add_argument("--window", type=int, default=12, help="periods to merge")
-    parser.add_argument("-k", type=int, help="components; by default, 95%% of the variance")
+    parser.add_argument("--growing", action="store_true", help="the source has all the periods")
+    parser.add_argument("-k", type=int, dest="n_components", help="components")
+    parser.add_argument("--config", help="a TOML file of values, as for the streampca command")
     args = parser.parse_args()
     if args.window < 1:
         parser.error("--window must be at least 1")
     try:
-        rolling(args.source, args.period, args.out, args.window, args.k or 0.95)
+        given = {"source": args.source, "out": args.out, "n_components": args.n_components}
+        config = jobs.Config.read(args.config, **given)
+        passed = rolling(config, args.period, args.window, args.growing)
     except InputError as error:
         parser.exit(2, f"Error: {error}\n")
     except BusyError as error:
@@ -55,6 +99,7 @@ def main() -> None:
     except OSError as error:
         reason = " ".join(str(error).split())
         parser.exit(1, f"Error: {type(error).__name__}: {reason}\n")
+    parser.exit(0 if passed else 3)
 
 
 if __name__ == "__main__":

@@ -140,7 +140,9 @@ class Location:
         import fsspec
 
         try:
-            fs, path = fsspec.core.url_to_fs(self.url, **self.options)
+            # This is called for each request, so it must not make a new client each time.
+            options = {**self.options, "skip_instance_cache": False}
+            fs, path = fsspec.core.url_to_fs(self.url, **options)
         except (ImportError, ValueError) as error:
             need = _EXTRAS.get(self.url.partition(":")[0])
             way_out = f"Install {need}." if need else redact(str(error))

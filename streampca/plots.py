@@ -18,6 +18,7 @@ from streampca.report.figures import (
     error_by_components,
     error_distribution,
     explained_variance,
+    score_series,
     scores,
     worst_row,
 )
@@ -36,6 +37,7 @@ __all__ = [
     "explained_variance",
     "principal_axes",
     "reconstruction",
+    "score_series",
     "scores",
     "worst_row",
 ]

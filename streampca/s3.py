@@ -34,6 +34,7 @@ _TIMEOUTS = {"timeout": "1d", "read_timeout": "60s", "connect_timeout": "20s"}
 _RETRIES = 5  # As s3fs.
 _KEYS_PER_PAGE = 1000
 
+_process: int | None = None  # The one that has started obstore.
 _lock = threading.Lock()
 # Each entry holds on to its file system, so that no other can get the same id.
 _buckets: dict[tuple[int, str], tuple[Any, Bucket | None]] = {}
@@ -41,6 +42,11 @@ _buckets: dict[tuple[int, str], tuple[Any, Bucket | None]] = {}
 
 def bucket_of(fs: Any, name: str) -> Bucket | None:
     """None if `fs` has settings that obstore would not follow, such as encryption."""
+    global _process
+    _process = _process or os.getpid()
+    # obstore's threads do not survive a fork, and a directory bucket lists its keys out of order.
+    if _process != os.getpid() or name.endswith("--x-s3"):
+        return None
     with _lock:
         if (id(fs), name) not in _buckets:
             _buckets[id(fs), name] = fs, _connected(fs, name)

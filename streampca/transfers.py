@@ -2,6 +2,12 @@
 
 A reply takes some 50 ms, and one connection carries some 60 MB/s. So a pass asks for the bytes of
 its coming blocks ahead of time, and leaves its writes behind, on threads that only wait.
+
+Code that reads just makes its requests. Its context decides where the replies come from:
+
+    `Transfers.reading`   those of the block were sent ahead
+    `remembering`         each is sent once, and its reply is used again
+    `anew`, or none       each is sent now
 """
 
 from __future__ import annotations

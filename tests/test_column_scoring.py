@@ -99,3 +99,14 @@ def test_each_chunk_is_decoded_twice_under_a_tight_budget(tmp_path):
     array, reads = counted(store(tmp_path / "x.zarr", x, (2000, 500), compressors=None))
     jobs.report(array, tmp_path / "model.npz", tmp_path / "out", memory="340MB")
     assert len(reads) == 2 * 80
+
+
+def test_tiny_errors_of_sparse_rows(by_columns):
+    random = np.random.default_rng(0)
+    x = 1e4 * random.random((200, 3)) @ (random.random((3, 300)) < 0.05)
+    x += 1e-4 * random.random(x.shape) * (x != 0)
+    anndata.AnnData(sparse.csc_matrix(x)).write_h5ad("x.h5ad")
+    pca = IncrementalPCA(3).fit(x)
+    by_columns()
+    errors = pca.reconstruction_error("x.h5ad").compute()
+    np.testing.assert_allclose(errors, pca.reconstruction_error(x), rtol=1e-5)

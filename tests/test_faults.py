@@ -109,7 +109,7 @@ def failing(real, writes, fault, publishing, source, target):
 
 @pytest.mark.parametrize("job", ["run", "update", "project"])
 def test_a_full_disk_at_each_write_in_turn(cli, monkeypatch, job):
-    monkeypatch.setattr(page, "_picture", lambda *_: "")  # Drawing would take most of the time.
+    monkeypatch.setattr(page, "picture", lambda *_: "")  # Drawing would take most of the time.
     x = sample(300, 4)
     store("x.zarr", x[:250], (100, 4))
     jobs.run("x.zarr", "before", n_components=2)

@@ -36,7 +36,7 @@ RELEASED = Path(__file__).with_name("stored") / "0457501.tar.gz"
 @pytest.fixture(autouse=True)
 def x(cli, monkeypatch):
     """Rows in x.zarr, and a model of them in m.npz."""
-    monkeypatch.setattr(page, "_picture", lambda *_: "")  # Drawing would take most of the time.
+    monkeypatch.setattr(page, "picture", lambda *_: "")  # Drawing would take most of the time.
     store("x.zarr", rows := sample(300, 4), (100, 4))
     jobs.fit("x.zarr", "m.npz", n_components=2)
     return rows

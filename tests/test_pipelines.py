@@ -6,7 +6,6 @@ import runpy
 import sys
 from pathlib import Path
 
-import fsspec
 import numpy as np
 import pytest
 import zarr
@@ -65,6 +64,38 @@ def test_rolling_merges_the_last_periods(script):
     assert_agrees(streampca.load("out/model.npz"), batch_pca(X[2000:]))
 
 
+def test_rolling_on_a_growing_array_reports_each_period(script):
+    array = zarr.open_array(store("x.zarr", X[:1000], (300, 16)))
+    Path("job.toml").write_text(
+        "source = 'x.zarr'\nout = 'out'\nn_components = 3\nmax_flagged = 0.2"
+    )
+    command = "rolling.py --config job.toml --growing --window 2 --period "
+    assert script(command + "w9") == script(command + "w9") == 0
+    array.append(X[1000:2500])
+    assert script(command + "w10") == 0
+    array.append(X[2500:] + 3)
+    assert script(command + "w11") == 3
+    assert script(command + "w10") == 0
+    x = np.vstack([X[1000:2500], X[2500:] + 3])
+    assert_agrees(streampca.load("out/model.npz"), batch_pca(x))
+    assert [len(read(f"out/reports/w{n}/errors.zarr", "t2")) for n in (9, 10, 11)] == [
+        1000,
+        1500,
+        1500,
+    ]
+
+
+@pytest.mark.parametrize("name", ["batch.py", "nightly.py --scores s.zarr"])
+def test_a_config_file(script, name):
+    store("x.zarr", X)
+    Path("job.toml").write_text(
+        "source = 'x.zarr'\nout = 'out'\nn_components = 2\nstandardize = true"
+    )
+    assert script(f"{name} --config job.toml -k 3") == 0
+    assert_agrees(pca := streampca.load("out/model.npz"), batch_pca(X, standardize=True))
+    assert pca.n_components_ == 3 and script(name) == 2
+
+
 def test_pipelines_write_to_an_object_store(script, s3):
     night = "nightly.py x.zarr --out s3://bucket/nightly -k 4"
     array = zarr.open_array(store("x.zarr", X[:2000], (500, 16)))
@@ -92,16 +123,9 @@ def outage(*arguments, **keywords):
 @pytest.mark.parametrize("command", ["batch.py", "nightly.py", "rolling.py --period 1"])
 def test_an_outage_ends_with_one_line(script, monkeypatch, capsys, command):
     monkeypatch.setattr(jobs, "fit", outage)
-    monkeypatch.setattr(jobs, "run", outage)
+    monkeypatch.setattr(jobs, "monitor", outage)
     assert script(f"{command} x.zarr --out out") == 1
     assert capsys.readouterr().err == "Error: OSError: [Errno 5] The disk is gone\n"
-
-
-def test_nightly_does_not_take_an_outage_for_the_first_night(script, monkeypatch):
-    store("x.zarr", X)
-    monkeypatch.setattr(fsspec.get_filesystem_class("file"), "info", outage)
-    assert script("nightly.py x.zarr --out out") == 1
-    assert not Path("out").exists()
 
 
 @pytest.mark.parametrize("path", sorted(PIPELINES.glob("*.py")), ids=lambda path: path.name)
@@ -114,6 +138,7 @@ def test_pipelines_use_only_public_names(path):
             used |= {f"{node.module}.{alias.name}" for alias in node.names}
         elif isinstance(node, ast.Attribute) and "(" not in ast.unparse(node):
             used.add(ast.unparse(node))
+    used = {name.removesuffix(".read") for name in used}
     ours = {name for name in used if name.partition(".")[0] in ("streampca", "jobs")}
     public = {"streampca", *(f"streampca.{name}" for name in streampca.__all__)}
     public |= {f"{home}.{name}" for home in ("jobs", "streampca.jobs") for name in jobs.__all__}

@@ -1,5 +1,6 @@
 """What goes over the wire to an object store, as an S3 server on loopback sees it."""
 
+import multiprocessing
 import threading
 from collections import defaultdict
 from itertools import pairwise
@@ -181,6 +182,18 @@ def test_storage_options_reach_the_store_and_nothing_else(far, cli, monkeypatch)
     for file in filter(Path.is_file, Path("out").rglob("*")):
         content = file.read_bytes()
         assert b"hunter2" not in content and "hunter2".encode("utf-32-le") not in content
+
+
+def test_a_forked_process_can_read_too(far):
+    np.save("x.npy", X[:500])
+    IncrementalPCA(2).fit(f"{URL}/x.npy")
+    child = multiprocessing.get_context("fork").Process(
+        target=jobs.fit, args=(f"{URL}/x.npy", "m.npz")
+    )
+    child.start()
+    child.join(60)
+    child.kill()
+    assert_agrees(streampca.load("m.npz"), batch_pca(X[:500]))
 
 
 def test_replies_that_wait_stay_within_their_room():

@@ -20,7 +20,7 @@ from tests.reference import read, sample, store, with_spectrum
 
 @pytest.fixture
 def quick(cli, monkeypatch):
-    monkeypatch.setattr(page, "_picture", lambda *_: "")
+    monkeypatch.setattr(page, "picture", lambda *_: "")
     return cli
 
 
@@ -197,3 +197,27 @@ def test_each_plot_has_an_example_that_runs(quick, name):
     outcome = doctest.DocTestRunner(verbose=False).run(example)
     plt.close("all")
     assert outcome.attempted and not outcome.failed
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
+def test_a_monitors_pages_in_a_browser(tmp_path):
+    names = ["<script>alert(1)</script>" * 3, "b", "c", "d", "e"]
+    for day in range(3):
+        times = pd.date_range(f"2027-01-0{day + 1}", periods=300, freq="min")
+        x = sample(300, 5, seed=day) + [9 * (day == 2), 0, 0, 0, 0]
+        pd.DataFrame(x, times, names).to_parquet(tmp_path / f"{day}.parquet")
+        result = jobs.monitor(tmp_path / "*.parquet", tmp_path / "watch", n_components=4)
+    events = []
+    with sync_playwright() as driver:
+        tab = driver.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        for kind in ("console", "pageerror", "dialog"):
+            tab.on(kind, lambda event: events.append(event))
+        tab.set_viewport_size({"width": 360, "height": 700})
+        tab.goto((tmp_path / "watch/history.html").as_uri())
+        for heading in ("Run 3 failed", "How do the leading scores move?"):
+            assert heading in tab.inner_text("body") and result.reasons[0] in tab.inner_text("body")
+            assert tab.evaluate("document.documentElement.scrollWidth") <= 360
+            assert tab.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+            if link := tab.query_selector("table a"):
+                link.click()
+    assert not events

@@ -140,3 +140,12 @@ def test_sparse_products_in_float32(compiled, standardize, monkeypatch):
         pca = IncrementalPCA(5, solver="krylov", standardize=standardize)
         pca.fit(sparse.csr_array(x[:, columns]))
         assert_agrees(pca, batch_pca(x[:, columns], standardize=standardize), x.dtype)
+
+
+@pytest.mark.parametrize("seed", range(100, 104))
+def test_equal_sparse_terms_do_not_round_alike(seed):
+    random, n = np.random.default_rng(seed), 16_384
+    common = random.uniform(0.4, 0.6)
+    kinds = random.choice(300, n, p=[common, 0.99 - common, *[0.01 / 298] * 298])
+    x = sparse.csr_array((np.ones(n, np.float32), kinds, np.arange(n + 1)), shape=(n, 300))
+    assert_agrees(IncrementalPCA(1, solver="krylov").fit(x), batch_pca(x), x.dtype)

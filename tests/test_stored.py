@@ -4,7 +4,6 @@ tests/stored holds their files, which are never written again. make.py there say
 """
 
 import json
-import runpy
 import tarfile
 from dataclasses import fields
 from pathlib import Path
@@ -15,6 +14,7 @@ import xarray as xr
 import zarr
 
 import streampca
+from streampca import jobs
 from streampca.storage import schema
 from tests.reference import assert_agrees, batch_pca, read
 from tests.stored.make import rows
@@ -98,9 +98,14 @@ def test_a_run_folder_is_current_and_then_extended(cli, release):
 
 
 def test_a_nightly_folder_keeps_its_rows_set_aside(release):
-    nightly = runpy.run_path(STORED.parents[1] / "pipelines/nightly.py")["nightly"]
-    assert nightly(["data/nights.zarr"], "nightly", 3, 0.1) == 3
+    def night():
+        return jobs.monitor("data/nights.zarr", "nightly", n_components=3, max_flagged=0.1)
+
+    assert night().failed_gates == night().failed_gates == ("max_flagged",)
     x = rows(450)
     zarr.open_array("data/nights.zarr").append(x[360:])
-    assert nightly(["data/nights.zarr"], "nightly", 3, 0.1) == 0
+    assert night().passed
     assert_agrees(streampca.load("nightly/model.npz"), batch_pca(np.delete(x, np.s_[320:360], 0)))
+    zarr.open_array("data/nights.zarr")[320:360] = x[320:360]
+    assert night().passed
+    assert_agrees(streampca.load("nightly/model.npz"), batch_pca(x))

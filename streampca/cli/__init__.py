@@ -14,8 +14,9 @@ import click
 
 from streampca import jobs
 from streampca.cli import console
-from streampca.cli.flags import flag_for, in_flags, parse, read_config
+from streampca.cli.flags import flag_for, in_flags
 from streampca.errors import BusyError, InputError, SourceChanged, is_outage
+from streampca.jobs.config import Config, parse
 from streampca.jobs.settings import FIELDS, TAKES
 from streampca.version import __version__
 
@@ -69,6 +70,9 @@ _COMMANDS = {
     "report": _Command(
         "SOURCE...", [_MODEL, _FOLDER], "Report how well a model describes some data."
     ),
+    "monitor": _Command(
+        "SOURCE...", [_FOLDER], "Judge new rows, learn from the sound ones, and keep a history."
+    ),
     "info": _Command("FILE|SOURCE...", [], "Show what is understood of a model or a source."),
 }
 
@@ -78,8 +82,10 @@ def _keywords(job: str, flags: dict[str, Any]) -> dict[str, Any]:
     config = flags.pop("config", None)
     command = _COMMANDS[job]
     needed = {"source": command.argument} | {path.name: f"--{path.name}" for path in command.paths}
-    stored = read_config(config) if config else {}
+    stored = Config.read(config).values
     values = {name: value for name, value in stored.items() if name in needed or name in TAKES[job]}
+    if job == "run" and "max_flagged" in stored:  # A gate must not be dropped in silence.
+        values["max_flagged"] = stored["max_flagged"]
     for name, value in flags.items():
         if value not in (None, ()):
             values[name] = parse(name, value) if name in FIELDS else value
@@ -114,6 +120,8 @@ def _click_command(job: str) -> click.Command:
     for path in command.paths:
         params.append(click.Option([f"--{path.name}"], metavar=path.metavar, help=path.help))
     params.extend(flag_for(name) for name in TAKES[job])
+    if job == "run":  # So that the job can say why it is refused.
+        params.append(click.Option(["--max-flagged"], hidden=True))
     if TAKES[job]:
         params.append(
             click.Option(["--config"], metavar="TOML", help="A file of values; flags override it.")

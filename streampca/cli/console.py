@@ -95,7 +95,9 @@ def summary(facts: dict[str, Any]) -> str:
         f"{facts['rows']:,} rows x {facts['features']:,} features; {facts['components']:,} "
         f"components keep {facts['variance_kept']:.1%} of the variance ({facts['solver']} solver)."
     ]
-    if 0 < facts["rows_fitted"] < facts["rows"]:
+    if facts["job"] == "monitor" and not facts["rows"]:
+        lines = ["No new rows."]
+    elif facts["job"] == "monitor" or 0 < facts["rows_fitted"] < facts["rows"]:
         lines.append(f"Added {facts['rows_fitted']:,} rows to the model.")
     if facts["rows_skipped"]:
         lines.append(f"Left out {facts['rows_skipped']:,} rows that were missing or had gaps.")
@@ -105,7 +107,8 @@ def summary(facts: dict[str, Any]) -> str:
         lines.append(
             f"Mean squared error {facts['mean_error']:.4g}; {facts['flagged_rows']:,} rows flagged."
         )
-    lines += [f"Gate failed: --{gate.replace('_', '-')}." for gate in facts["failed_gates"]]
+    flags = [f"--{gate.replace('_', '-')}." for gate in facts["failed_gates"]]
+    lines += [f"Gate failed: {reason}" for reason in facts["reasons"] or flags]
     lines += [f"Wrote {path}" for path in facts["outputs"]]
     if not facts["outputs"]:
         lines.append("Nothing new; nothing was written.")

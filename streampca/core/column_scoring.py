@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from streampca.core import kernels, prepare
-from streampca.core.blocks import Block
+from streampca.core import kernels, prepare, threads
+from streampca.core.blocks import Block, tile_rows
 from streampca.core.projection import Projection
 from streampca.core.scoring import Scorer
 
@@ -72,16 +72,25 @@ def residuals_of(
     scores: np.ndarray,
     keep: np.ndarray,
     shown: np.ndarray,
+    blurred: np.ndarray,
     block: Block,
     start: int,
 ) -> Residuals:
-    """The second pass. `scores` are those of the rows to `keep`."""
+    """The second pass. `scores` are those of the rows to `keep`.
+
+    Among those, `blurred` have errors so small that a difference of squared norms would lose them.
+    """
     rows = (kernels.to_dense(block[shown]),)
     if not (len(scores) and len(prepare.selected(scorer.options, start, block.shape[1]))):
         return Residuals(np.zeros(len(scores)), (), (), rows)
     block = block if keep.all() else kernels.of(block).take_rows(block, keep)
     block, projection, _ = _prepared(scorer, block, start)
     scored = kernels.of(block).score(block, projection, scores)
+    if not scored.is_exact:
+        for span in threads.spans(len(blurred), tile_rows(block.shape[1])):
+            some = blurred[span]
+            tile = kernels.to_dense(block[some])
+            scored.errors[some] = kernels.of(tile).score(tile, projection, scores[some]).errors
     return Residuals(scored.errors, (scored.feature_errors,), (scored.feature_sums,), rows)
 
 

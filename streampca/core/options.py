@@ -96,6 +96,8 @@ def _differ(a: Any, b: Any) -> bool:
     return not np.array_equal(a, b, equal_nan=are_arrays and a.dtype.kind == b.dtype.kind == "f")
 
 
+#: The share of variance that jobs keep, unless they are told otherwise.
+DEFAULT_SHARE = 0.95
 #: What rows without a stored chunk can mean.
 UNWRITTEN = ("error", "fill", "skip")
 #: Summaries can be merged or extended only if they agree on these.

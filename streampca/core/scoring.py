@@ -16,8 +16,8 @@ from streampca.core.projection import Projection, Scored
 
 Result = TypeVar("Result")
 
-# A squared error below this share of its row's squared norm may be lost in rounding.
-_RESOLVED = 1e-5
+#: A squared error below this share of its row's squared norm may be lost in rounding.
+RESOLVED = 1e-5
 # If more than this share of a block's errors may be, then all of it is scored again.
 _FEW = 0.01
 # float32 is good to 1e-7 of a row's norm, so the least component must have this share of variance.
@@ -127,7 +127,7 @@ class Scorer:
         scored = kernels.of(block).score(block, projection)
         if scored.is_exact or projection.is_complete:
             return scored
-        blurred = scored.errors < _RESOLVED * np.einsum("ij,ij->i", scored.scores, scored.scores)
+        blurred = scored.errors < RESOLVED * np.einsum("ij,ij->i", scored.scores, scored.scores)
         if blurred.sum() > _FEW * len(blurred):
             return self._score_exactly(block)
         if blurred.any():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import zip_longest
@@ -58,7 +59,7 @@ def fit(
     # No solver can refine away the flaws that came with the prior.
     is_flawed = prior is not None and (prior.precision == "float32" or prior.fills is not None)
     passes = _Passes(runner, plans[0], options, sample_weights, prior, start)
-    with runner.rows.placing_errors():
+    with runner.rows.placing_errors(), closing(runner):
         for plan, following in zip_longest(plans, plans[1:]):
             is_last = not following or (is_flawed and plan.attempt.precision == "float64")
             passes = passes.under(plan, None if is_last else following)
@@ -71,10 +72,18 @@ def fit(
             log.info(
                 "%s in %s is not enough here; trying harder.", attempt.solver, attempt.precision
             )
-    runner.forget()
     assert solved is not None
     passes.advise(len(solved.spectrum.vectors))
     return solved
+
+
+def summary(
+    runner: Runner, plan: Plan, options: Options, weights: np.ndarray | None, means: np.ndarray
+) -> Summary:
+    """The pass of a direct solver alone, with `means` to fill any gaps."""
+    passes = _Passes(runner, plan, options, weights, None, None, _means=means)
+    with runner.rows.placing_errors():
+        return solvers.named(plan.attempt.solver).solve(passes, plan.attempt, options).summary
 
 
 def _attempt(passes: _Passes, is_last: bool) -> Solved | None:
@@ -123,9 +132,9 @@ class _Passes:
         patience = math.inf if following is None else following.cost / plan.cost * plan.passes
         if self.plan.partition.has_blocks_of(plan.partition):
             if self.plan.keep and not plan.keep:
-                self.runner.forget()
+                self.runner.close()
             return replace(self, plan=plan, patience=patience)
-        self.runner.forget()
+        self.runner.close()
         return replace(self, plan=plan, patience=patience, _samples={})
 
     def components_foreseen(self) -> int:

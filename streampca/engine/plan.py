@@ -204,6 +204,22 @@ def plan_stream(summary: Summary, options: Options, machine: Machine) -> tuple[i
     return rank, max(min(machine.threads, affordable_threads), 1)
 
 
+def plan_summary(
+    rows: Rows, options: Options, machine: Machine, rank: int | None, wants_factor: bool
+) -> Plan:
+    """One float64 pass for a summary that will be merged with others, as a stream's would be."""
+    n_rows, width = rows.shape[0], options.n_selected(rows.shape[1])
+    options = options if options.solver in stream.SOLVERS else replace(options, solver="auto")
+    rank = rank or plan_stream(Summary.empty(width), options, machine)[0]
+    problem = Problem(n_rows, width, 1, options, rows.density)
+    is_factor = rank is not None or n_rows < width or wants_factor or options.solver == "svd"
+    attempt = svd.attempt_for(problem, rank) if is_factor else covariance.attempts(problem)[-1]
+    plan = _plan(rows, machine, problem, attempt, options)
+    if not plan.partition.fits:
+        raise plan.partition.refusal(rows)
+    return plan
+
+
 def _check_budget(needed: int, machine: Machine, what: str) -> None:
     if needed > machine.budget:
         raise InputError(

@@ -140,6 +140,7 @@ class Runner:
     is_checked: bool = True  # Whether the rows' record will be checked before a commit.
     kept: Kept = field(default_factory=dict)
     # What a sample has asked for ahead, for the pass over this partition that is likely to follow.
+    # That pass takes it over, or else `close` calls it off.
     _begun: tuple[Partition, Transfers] | None = None
     _saving_seconds: float = 0.0  # What a checkpoint is expected to take.
 
@@ -176,11 +177,10 @@ class Runner:
         """Of the first blocks alone. They are kept, so that none is read twice."""
         work = self._work(reduction, partition, True, 0)
         first_blocks = replace(partition, cuts=partition.cuts[: n_blocks + 1], tasks=n_blocks)
-        result, _ = self._run(work, first_blocks, {}, None)
         self._begun = None if work.transfers is None else (partition, work.transfers)
-        return result
+        return self._run(work, first_blocks, {}, None)[0]
 
-    def forget(self) -> None:
+    def close(self) -> None:
         """Let go of the blocks that were kept, and of the replies that wait."""
         self.kept.clear()
         self._forget_replies()

@@ -40,7 +40,7 @@ def check_not_copied(held: Record, rows: Rows, checker: Checker) -> None:
             for run in others:
                 may_start_alike = not run[0].opening or run[0].opening[0] == first
                 if may_start_alike and _has(part, run, rows, checker):
-                    raise _copied(part.source.identity, run[0].source)
+                    raise Copied(part.source.identity, run[0].source)
 
 
 def _may_share(run: Run, part: Part) -> bool:
@@ -92,7 +92,7 @@ def check_disjoint(first: Record, second: Record) -> None:
                     "the models and would count twice. Merge fits of disjoint `rows`."
                 )
             if all(map(str.__eq__, ours[0].opening, theirs[0].opening)):
-                raise _copied(theirs[0].source, ours[0].source)
+                raise Copied(theirs[0].source, ours[0].source)
 
 
 def _clues(run: Run) -> tuple[str, ...]:
@@ -121,9 +121,13 @@ def _checksum(run: Run) -> Checksum | None:
     return reduce(Checksum.merge, checksums)
 
 
-def _copied(new: str | None, old: str) -> InputError:
-    return InputError(
-        f"{new} has the same rows as {old}, so it seems to be that data moved or copied, and "
-        "would count twice. Use the old path, fit again, or leave out the rows that they share "
-        "with `rows`."
-    )
+class Copied(InputError):
+    """Its arguments are the new source and the old one."""
+
+    def __str__(self) -> str:
+        new, old = self.args
+        return (
+            f"{new} has the same rows as {old}, so it seems to be that data moved or copied, and "
+            "would count twice. Use the old path, fit again, or leave out the rows that they "
+            "share with `rows`."
+        )

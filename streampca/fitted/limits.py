@@ -4,9 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from streampca.core.model import Model
 
 CONFIDENCE = 0.99
+#: A row is far out beyond this many times a limit. Ordinary rows often pass it by less.
+FAR = 5
 
 
 @dataclass(frozen=True)
@@ -16,7 +20,12 @@ class Limits:
     squared_error: float
     t2: float
     confidence: float
-    method: str  # "theory" or "calibrated"
+    method: str  # "theory" or "calibrated"; a monitor's are "provisional" or "judged"
+
+    def excess(self, errors: np.ndarray, t2: np.ndarray) -> np.ndarray:
+        """Each row's worse statistic over its limit: above 1 if it is flagged, NaN if skipped."""
+        with np.errstate(over="ignore"):
+            return np.maximum(errors / max(self.squared_error, np.finfo(float).tiny), t2 / self.t2)
 
 
 def from_theory(model: Model, confidence: float) -> Limits:

@@ -32,7 +32,7 @@ def new_rows(fit: Fit, rows: Rows, checker: Checker) -> tuple[Fit, Spans]:
     """The fit with its record checked against `rows`, and the ranges of those that it lacks."""
     if fit.record is None or not rows.is_trackable:
         culprit = (
-            "The model was fitted to data in memory, at least in part"
+            "The model was fitted to data in memory, at least in part, or is a monitor's"
             if fit.record is None
             else f"{rows.name} is not a file, or its server does not say when it changes"
         )

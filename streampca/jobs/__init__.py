@@ -7,10 +7,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from streampca.jobs.config import Config
     from streampca.jobs.demo_job import demo
     from streampca.jobs.fit_job import fit
     from streampca.jobs.info_job import info
     from streampca.jobs.merge_job import merge
+    from streampca.jobs.monitor_job import monitor
     from streampca.jobs.project_job import project
     from streampca.jobs.reconstruct_job import reconstruct
     from streampca.jobs.report_job import report
@@ -19,11 +21,13 @@ if TYPE_CHECKING:
     from streampca.jobs.update_job import update
 
 __all__ = [
+    "Config",
     "Result",
     "demo",
     "fit",
     "info",
     "merge",
+    "monitor",
     "project",
     "reconstruct",
     "report",
@@ -36,7 +40,7 @@ def __getattr__(name: str) -> Any:
     """Import on first use, so that `--help` does not wait for Zarr and Dask."""
     if name not in __all__:
         raise AttributeError(f"module 'streampca.jobs' has no attribute {name!r}")
-    home = "result" if name == "Result" else f"{name}_job"
+    home = name.lower() if name[0].isupper() else f"{name}_job"
     return getattr(import_module(f"streampca.jobs.{home}"), name)
 
 

@@ -87,4 +87,5 @@ def _model(place: Location) -> dict[str, Any]:
         "options": options_in_words(fit.options),
         "limits": asdict(fit.control_limits()),
         "sources": list(dict.fromkeys(stretch.source for stretch in fit.record or ())),
+        "source_rows": [fit.record[0].start, fit.record[-1].stop] if fit.record else None,
     }

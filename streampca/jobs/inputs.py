@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from streampca.core.options import Options
+from streampca.core.options import DEFAULT_SHARE, Options
 from streampca.engine.machine import Machine, scheduler_at
 from streampca.errors import InputError
 from streampca.fitted import inputs
 from streampca.fitted.checking import Checker
 from streampca.fitted.fit import Fit
-from streampca.jobs.settings import DEFAULT_SHARE, Settings
+from streampca.jobs.settings import Settings
 from streampca.location import Location, PathLike
 from streampca.sources.base import Source
 from streampca.sources.opening import open_sources

@@ -101,15 +101,17 @@ def write_report(
     training: bool,
 ) -> dict[str, Any]:
     """Stage both reports, and mark the pass's groups complete."""
-    from streampca.report.page import render
-
     assert done.statistics is not None
     gates = {"max_error": settings.max_error, "max_flagged": settings.max_flagged}
-    content = numbers.build(
-        fit, rows, done.statistics, limits, done.flagged(limits), gates, training
-    )
+    content = numbers.build(fit, rows, done.statistics, limits, done.flag(limits), gates, training)
+    write_pages(content, fit, outputs)
+    done.finish()
+    return content
+
+
+def write_pages(content: dict[str, Any], fit: Fit, outputs: Outputs) -> None:
+    from streampca.report.page import render
+
     for name, text in ((PAGE, render(content, fit)), (REPORT, numbers.dumps(content))):
         with replacing(outputs.file(name)) as file:
             file.write(text.encode())
-    done.finish()
-    return content

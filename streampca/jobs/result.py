@@ -29,6 +29,8 @@ class Result:
         Of the model; `variance_kept` is a share of the training data's. None in a dry run.
     mean_error, flagged_rows, failed_gates, report
         From the report, if the job made one. `report` is the content of report.json.
+    reasons : tuple of str
+        From `monitor`, a line for each failure: what happened, when, and what is to blame.
     outputs : tuple of str
         The paths written; none if all was up to date.
     plan : dict or None
@@ -57,6 +59,7 @@ class Result:
     mean_error: float | None = None
     flagged_rows: int | None = None
     failed_gates: tuple[str, ...] = ()
+    reasons: tuple[str, ...] = ()
     outputs: tuple[str, ...] = ()
     plan: dict[str, Any] | None = None
     report: dict[str, Any] | None = field(default=None, repr=False)
@@ -72,6 +75,7 @@ class Result:
             rest["mean_error"] = report["reconstruction_error"]["mean"]
             rest["flagged_rows"] = report["flagged_rows"]
             rest["failed_gates"] = tuple(report["gates"]["failed"])
+            rest["reasons"] = tuple(report["gates"].get("reasons", ()))
         return cls(
             job,
             rows,

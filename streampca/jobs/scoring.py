@@ -25,6 +25,7 @@ from streampca.fitted.limits import Limits
 from streampca.fitted.record import Record
 from streampca.jobs.currency import kind_of, labels_of
 from streampca.report.statistics import PROFILE_POINTS, WORST_ROWS, Gatherer, Statistics
+from streampca.report.watching import Watcher
 from streampca.sources.axes import Axes
 from streampca.sources.rows import Rows
 from streampca.storage import results
@@ -32,6 +33,7 @@ from streampca.storage.checkpoints import digest
 from streampca.storage.outputs import Outputs
 
 ERROR_ARRAYS = ("squared_error", "t2")
+FLAGS = "flagged"
 
 
 @dataclass(frozen=True)
@@ -92,9 +94,11 @@ def _merge(a: tuple[Statistics | None, int], b: tuple[Statistics | None, int]) -
 
 
 def plan_scoring(
-    rows: Rows, machine: Machine, k: int, step: int | None = None
+    rows: Rows, machine: Machine, k: int, step: int | None = None, by_columns: bool = True
 ) -> tuple[Partition, tuple[int, ...]]:
-    return divide_for_output(rows, machine.for_rows(rows), (k, rows.shape[1]), 8 * k, step, True)
+    return divide_for_output(
+        rows, machine.for_rows(rows), (k, rows.shape[1]), 8 * k, step, by_columns
+    )
 
 
 @dataclass(frozen=True)
@@ -117,13 +121,19 @@ class Scoring:
         notes, is_remote = self.notes | {"record": stretches}, not self.groups[0].location.local
         transfers.each(lambda group: group.finish(notes), self.groups, is_remote)
 
-    def flagged(self, limits: Limits) -> tuple[int, int, int]:
-        """Rows past the error limit, past the T² limit, and past either.
+    def flag(self, limits: Limits) -> tuple[int, int, int]:
+        """Write `flagged`, and count the rows past the error limit, the T² limit, and either.
 
-        They are counted from the stored errors, since `run` knows its limits only after the pass.
+        That is done from the stored errors, since `run` knows its limits only after the pass.
         """
-        arrays = [self.targets[name] for name in ERROR_ARRAYS]
-        return results.count_above(arrays, (limits.squared_error, limits.t2))
+        facts = {
+            "squared_error_limit": limits.squared_error,
+            "t2_limit": limits.t2,
+            "confidence": limits.confidence,
+        }
+        self.groups[-1].describe(FLAGS, facts)
+        errors = [self.targets[name] for name in ERROR_ARRAYS]
+        return results.flag_above(errors, (limits.squared_error, limits.t2), self.targets[FLAGS])
 
 
 def score(
@@ -134,12 +144,15 @@ def score(
     scores: str | None,
     errors: str | None,
     held: Record = (),
+    watcher: Watcher | None = None,
 ) -> Scoring:
     """Write the groups named. The rows `held` are in the finished scores already."""
     model, machine = fit.model, machine.for_rows(rows)
     k, total, samples, kind = len(model.variances), rows.shape[0], rows.samples, kind_of(fit, rows)
     chunks = results.chunks_of(outputs.folder / scores, "scores")[:-1] if scores and held else None
-    partition, chunk = plan_scoring(rows, machine, k, int(np.prod(chunks)) if chunks else None)
+    partition, chunk = plan_scoring(
+        rows, machine, k, int(np.prod(chunks)) if chunks else None, not watcher
+    )
     held = held if chunk == chunks else ()
     kept, first, remaining = record.size(held), 0, rows
     cuts = output_cuts(rows.sample_shape, chunk)
@@ -153,7 +166,8 @@ def score(
         remaining = rows.take([(first, kept), (kept, total)])
 
     listed, positions = record.listed(rows), [part.positions for part in rows.parts]
-    scope = digest(kind, listed, positions, chunk, kept) if listed else None
+    watching = watcher and (watcher.limits, watcher.edges)
+    scope = digest(kind, listed, positions, chunk, kept, watching) if listed else None
     groups = [
         results.Group(outputs.group(name), model.id, scope, outputs.folder / name if held else None)
         for name in (scores, errors)
@@ -171,8 +185,10 @@ def score(
         )
     for name in ERROR_ARRAYS if errors else ():
         targets[name] = groups[-1].array(name, samples, chunk, None, np.float64, attrs=attrs)
-    gather = Gatherer(scorer, total, rows.features.picture(PROFILE_POINTS).ravel())
-    work = _Work(scorer, targets, gather, first, kept)
+    gather = Gatherer(scorer, total, rows.features.picture(PROFILE_POINTS).ravel(), watcher)
+    work = _Work(scorer, dict(targets), gather, first, kept)
+    if errors:
+        targets[FLAGS] = groups[-1].array(FLAGS, samples, chunk, None, np.bool_, attrs=attrs)
     runner = Runner(remaining, machine, outputs.checkpoints(scope) if scope else None)
     with remaining.placing_errors():
         if partition.side == ROWS:
@@ -180,7 +196,7 @@ def score(
             statistics, skipped = runner.reduce(Reduction("score", work, _merge, key), partition)
         else:
             statistics, skipped = work.by_columns(runner, partition, cuts)
-    if statistics is not None and not statistics.scored:
+    if statistics is not None and not statistics.scored and watcher is None:
         raise InputError(
             f"Every row of {rows.name} is missing or has gaps, so there is nothing to report."
         )

@@ -38,8 +38,13 @@ class Settings:
     confidence: float | None = option(None, "The share of ordinary rows within each limit (0.99).")
     max_error: float | None = option(None, "Exit with code 3 if the mean squared error is higher.")
     max_flagged: float | None = option(
-        None, "Exit with code 3 if a larger share of rows is flagged."
+        None, "Exit with code 3 if a larger share of rows is flagged (monitor: 0.1)."
     )
+    max_skipped: float = option(0.2, "Exit with code 3 if a larger share of rows is skipped (0.2).")
+    max_stuck: int = option(0, "Exit with code 3 if more features are dead or frozen (0).")
+    max_drift: float = option(1.0, "Exit with code 3 if the mean stays more deviations off (1).")
+    accept: bool = option(False, "Make the rows that failed last the new baseline.")
+    revert: bool = option(False, "Go back to the model before the last run that learned.")
     new_only: bool = option(False, "Report only the rows that the model has not seen.")
     set_aside: bool = option(False, "Record the new rows as seen without learning from them.")
 
@@ -47,10 +52,12 @@ class Settings:
         check_choices(self)
         if self.confidence is not None and not between(self.confidence, 0, 1):
             refuse(self, "confidence", "a share between 0 and 1")
-        if self.max_error not in (None, 0) and not between(self.max_error, 0, math.inf):
-            refuse(self, "max_error", "a number from 0")
-        if self.max_flagged not in (None, 0, 1) and not between(self.max_flagged, 0, 1):
-            refuse(self, "max_flagged", "a share from 0 to 1")
+        for name in ("max_error", "max_stuck", "max_drift", "max_flagged", "max_skipped"):
+            value, is_share = getattr(self, name), name in ("max_flagged", "max_skipped")
+            ends = (0, 1 if is_share else math.inf)
+            is_absent = value is None and name in ("max_error", "max_flagged")
+            if not (is_absent or value in ends or between(value, *ends)):
+                refuse(self, name, "a share from 0 to 1" if is_share else "a number from 0")
         for name in ("variable", "scheduler"):
             if not isinstance(getattr(self, name), str | None):
                 refuse(self, name, "text")
@@ -134,8 +141,16 @@ class UpdateKeywords(_Choosing, _Shaping, ProjectKeywords, total=False):
     set_aside: bool
 
 
-class RunKeywords(FitKeywords, _Gates, total=False):
-    pass
+class RunKeywords(FitKeywords, total=False):
+    max_error: float | None
+
+
+class MonitorKeywords(FitKeywords, _Gates, total=False):
+    max_skipped: float
+    max_stuck: int
+    max_drift: float
+    accept: bool
+    revert: bool
 
 
 class MergeKeywords(_Choosing, _Reaching, total=False):
@@ -156,6 +171,7 @@ _KEYWORDS: dict[str, Any] = {
     "project": ProjectKeywords,
     "reconstruct": ReconstructKeywords,
     "report": ReportKeywords,
+    "monitor": MonitorKeywords,
     "info": InfoKeywords,
 }
 TAKES: dict[str, tuple[str, ...]] = {"demo": ()} | {
@@ -163,8 +179,6 @@ TAKES: dict[str, tuple[str, ...]] = {"demo": ()} | {
     for job, keywords in _KEYWORDS.items()
 }
 _OPTIONS = {entry.name for entry in fields(Options)}
-#: The share of variance that jobs keep, unless they are told otherwise.
-DEFAULT_SHARE = 0.95
 
 Job = TypeVar("Job", bound=Callable[..., Any])
 
@@ -191,6 +205,12 @@ def with_keywords(job: Job) -> Job:
 
 def split(job: str, given: Mapping[str, Any]) -> tuple[dict[str, Any], Settings]:
     """The model's options among a job's keywords, checked, and the settings."""
+    if job == "run" and "max_flagged" in given:
+        raise InputError(
+            "run does not take `max_flagged`: it sets its limits on the rows that it judges, so "
+            "that gate could not fail. Use `streampca monitor`, which judges rows before it learns "
+            "them."
+        )
     if unknown := [name for name in given if name not in TAKES[job]]:
         raise InputError(
             f"{job} does not take {listed(unknown)}. It takes {', '.join(TAKES[job])}."

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -61,7 +61,7 @@ def _short(value: float, _position: int | None = None) -> str:
     return f"{value:.6g}"
 
 
-def _log_scale_if_wide(ax: PlotAxes, name: Literal["x", "y"], values: ArrayLike) -> bool:
+def log_scale_if_wide(ax: PlotAxes, name: Literal["x", "y"], values: ArrayLike) -> bool:
     """Make an axis logarithmic if the values span orders of magnitude. Returns whether it is."""
     values = np.asarray(values, float)
     positive = values[values > 0]
@@ -72,6 +72,24 @@ def _log_scale_if_wide(ax: PlotAxes, name: Literal["x", "y"], values: ArrayLike)
         axis.set_minor_locator(NullLocator())
         axis.set_major_formatter(FuncFormatter(_short))
     return axis.get_scale() == "log"
+
+
+def along(ax: PlotAxes, numbers: Sequence[int], times: Sequence[str | None] | None) -> np.ndarray:
+    """Places on the x axis: the times if all are ordinary dates, and otherwise the numbers."""
+    from matplotlib import dates
+
+    try:
+        moments = np.array(times or [None], "M8[ms]")
+    except ValueError:  # A model's calendar may have a 30th of February.
+        moments = np.array([None], "M8[ms]")
+    if np.isnat(moments).any() or moments.min() == moments.max():
+        ax.xaxis.set_major_locator(MaxNLocator(_TICK_INTERVALS, integer=True, min_n_ticks=1))
+        return np.array(numbers, float)
+    ticks = dates.AutoDateLocator(minticks=2, maxticks=_TICK_INTERVALS + 2)
+    ax.xaxis.set_major_locator(ticks)
+    ax.xaxis.set_major_formatter(dates.ConciseDateFormatter(ticks))
+    ax.set_xlabel("time")
+    return dates.date2num(moments)
 
 
 def _line_by_component(ax: PlotAxes, values: np.ndarray) -> None:
@@ -160,7 +178,7 @@ def error_by_components(report: Report, ax: PlotAxes | None = None) -> PlotAxes:
     errors = np.array(report["error_by_components"], float)
     _line_by_component(ax, errors)
     if errors.min() > 0:  # A logarithmic axis would hide an error of zero.
-        _log_scale_if_wide(ax, "y", errors)
+        log_scale_if_wide(ax, "y", errors)
     if ax.get_yscale() == "linear":
         top = 1.08 * errors.max()  # With room for the highest marker.
         ax.set_ylim(0, top or 1)
@@ -194,7 +212,8 @@ def scores(report: Report, ax: PlotAxes | None = None) -> PlotAxes:
     >>> ax.get_xlabel(), ax.get_ylabel()
     ('component 1', 'component 2')
     """
-    sample = {key: np.array(values, float) for key, values in report["sample"].items()}
+    keys = ("row", "squared_error", "t2", "scores")
+    sample = {key: np.array(report["sample"][key], float) for key in keys}
     first, second = sample["scores"].reshape(-1, 2).T
     flagged = _flags(report, sample["squared_error"], sample["t2"])
     if report["components"] > 1:
@@ -203,6 +222,43 @@ def scores(report: Report, ax: PlotAxes | None = None) -> PlotAxes:
     else:
         ax = axes_for(ax, "row", "component 1")
         _points(ax, sample["row"], first, flagged)
+    return ax
+
+
+def score_series(report: Report, index: int = 0, ax: PlotAxes | None = None) -> PlotAxes:
+    """Draw the first or the second score of a sample of the rows, against time if they have times.
+
+    Parameters
+    ----------
+    report : mapping
+        The content of a report: `result.report` from a job, or report.json as loaded.
+    index : {0, 1}
+        Which score.
+    ax : matplotlib.axes.Axes, optional
+        The axes to draw on. By default, those of a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that were drawn on.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from streampca import jobs, plots
+    >>> X = np.random.default_rng(0).normal(size=(200, 5))
+    >>> report = jobs.run(X, "results", n_components=3).report
+    >>> plots.score_series(report, 1).get_ylabel()
+    'component 2'
+    """
+    ax, sample = axes_for(ax, "row", f"component {index + 1}"), report["sample"]
+    x, y = along(ax, sample["row"], sample.get("time")), np.array(sample["scores"], float)[:, index]
+    flagged = _flags(
+        report, np.array(sample["squared_error"], float), np.array(sample["t2"], float)
+    )
+    order = np.argsort(x, kind="stable")
+    ax.plot(x[order], y[order], color=INK, linewidth=0.6)
+    ax.plot(x[flagged], y[flagged], "o", color=ALARM, markersize=3, markeredgewidth=0)
     return ax
 
 
@@ -238,8 +294,8 @@ def error_distribution(report: Report, ax: PlotAxes | None = None) -> PlotAxes:
     counts = np.array(report["error_histogram"]["counts"])
     ax.stairs(counts, edges, fill=True, color=INK, alpha=0.6)
     ax.axvline(report["limits"]["squared_error"], color=ALARM, linestyle="--", linewidth=1)
-    _log_scale_if_wide(ax, "x", edges)
-    if _log_scale_if_wide(ax, "y", counts):
+    log_scale_if_wide(ax, "x", edges)
+    if log_scale_if_wide(ax, "y", counts):
         ax.set_ylim(bottom=0.5)  # So that a single odd row stays visible beside the bulk.
     else:
         ax.set_ylim(bottom=0)
@@ -248,7 +304,7 @@ def error_distribution(report: Report, ax: PlotAxes | None = None) -> PlotAxes:
 
 
 def error_along_rows(report: Report, ax: PlotAxes | None = None) -> PlotAxes:
-    """Draw the mean and the largest squared error in successive ranges of rows.
+    """Draw the mean and the largest squared error in successive ranges of rows, by time if known.
 
     The mean is blue, the largest is grey and the limit is dashed. A rise means drift.
 
@@ -275,17 +331,16 @@ def error_along_rows(report: Report, ax: PlotAxes | None = None) -> PlotAxes:
     ('row', 'squared error')
     """
     ax = axes_for(ax, "row", "squared error")
-    along = report["error_along_rows"]
-    rows = np.array(along["first_rows"], float)
-    mean = np.array(along["mean"], float)
-    peak = np.array(along["max"], float)
+    course = report["error_along_rows"]
+    rows = along(ax, course["first_rows"], course.get("first_times"))
+    mean = np.array(course["mean"], float)
+    peak = np.array(course["max"], float)
     limit = report["limits"]["squared_error"]
     marker = "o" if len(rows) < _MOST_MARKERS else ""
     ax.plot(rows, peak, color=MUTED, linewidth=0.8)
     ax.plot(rows, mean, color=INK, marker=marker, markersize=3)
     ax.axhline(limit, color=ALARM, linestyle="--", linewidth=1)
-    ax.xaxis.set_major_locator(MaxNLocator(_TICK_INTERVALS, integer=True, min_n_ticks=1))
-    _log_scale_if_wide(ax, "y", [*mean, *peak, limit])
+    log_scale_if_wide(ax, "y", [*mean, *peak, limit])
     return ax
 
 
@@ -325,9 +380,9 @@ def error_against_t2(report: Report, ax: PlotAxes | None = None) -> PlotAxes:
     _points(ax, t2, errors, _flags(report, errors, t2))
     ax.axhline(error_limit, color=ALARM, linestyle="--", linewidth=1)
     ax.axvline(t2_limit, color=ALARM, linestyle="--", linewidth=1)
-    if _log_scale_if_wide(ax, "x", [np.median(t2), t2.max(), t2_limit]):
+    if log_scale_if_wide(ax, "x", [np.median(t2), t2.max(), t2_limit]):
         ax.set_xlim(left=_log_axis_start(t2, t2_limit))
-    if _log_scale_if_wide(ax, "y", [np.median(errors), errors.max(), error_limit]):
+    if log_scale_if_wide(ax, "y", [np.median(errors), errors.max(), error_limit]):
         ax.set_ylim(bottom=_log_axis_start(errors, error_limit))
     return ax
 

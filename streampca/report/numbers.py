@@ -41,14 +41,7 @@ def build(
     """The report as plain values. `flagged` counts rows past the error limit, T²'s and either."""
     model = fit.model
     count = statistics.scored
-    past_error_limit, past_t2_limit, past_either = flagged
-    flagged_share = past_either / count
-    _, error_sums = statistics.course
-    mean_error = error_sums.sum() / count
-    largest_error = statistics.peaks.max()
-    mean_squared_scores = statistics.score_squares / count
-    rmse = _feature_rmse(fit, statistics)
-    content = {
+    about = {
         "streampca": __version__,
         "schema_version": SCHEMA_VERSION,
         "created": datetime.now(UTC).isoformat(timespec="seconds"),
@@ -60,6 +53,18 @@ def build(
         "features": len(model.mean),
         "features_used": np.count_nonzero(model.mask),
         "components": len(model.variances),
+    }
+    if not count:  # Only a monitor reports this, as a failed gate.
+        nothing = {"reconstruction_error": {"mean": None}, "flagged_rows": 0}
+        return _plain(about | nothing | {"limits": asdict(limits)})
+    past_error_limit, past_t2_limit, past_either = flagged
+    flagged_share = past_either / count
+    _, error_sums = statistics.course
+    mean_error = error_sums.sum() / count
+    largest_error = statistics.peaks.max()
+    mean_squared_scores = statistics.score_squares / count
+    rmse = _feature_rmse(fit, statistics)
+    content = about | {
         "explained_variance": model.variances,
         "explained_variance_ratio": model.variance_ratios,
         "reconstruction_error": {
@@ -126,7 +131,7 @@ def _ratio(part: float, whole: float) -> float | None:
 def _gates(gates: dict[str, float | None], measured: dict[str, float]) -> dict[str, Any]:
     failed = []
     for name, value in measured.items():
-        gate = gates[name]
+        gate = gates.get(name)
         if gate is not None and value > gate:
             failed.append(name)
     return {**gates, "failed": failed}
@@ -172,22 +177,24 @@ def _worst_features(
     ]
 
 
-def _error_along_rows(rows: Rows, statistics: Statistics) -> dict[str, np.ndarray]:
+def _error_along_rows(rows: Rows, statistics: Statistics) -> dict[str, Any]:
     counts, sums = statistics.course
     starts = np.arange(len(counts)) * course_step(rows.shape[0])
     with np.errstate(divide="ignore", invalid="ignore"):
         means = sums / counts
     return {
         "first_rows": _row_numbers(rows, starts),
+        "first_times": rows.samples.times(starts),
         "mean": means,
         "max": np.where(counts > 0, statistics.peaks, np.nan),
     }
 
 
-def _sample(rows: Rows, statistics: Statistics) -> dict[str, np.ndarray]:
+def _sample(rows: Rows, statistics: Statistics) -> dict[str, Any]:
     sample = statistics.sample
     return {
         "row": _row_numbers(rows, sample[:, 0]),
+        "time": rows.samples.times(sample[:, 0]),
         "squared_error": sample[:, 1],
         "t2": sample[:, 2],
         "scores": sample[:, 3:],

@@ -5,7 +5,8 @@ from __future__ import annotations
 import base64
 import io
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
@@ -42,16 +43,16 @@ _STYLE = {
 
 def render(report: dict[str, Any], fit: Fit) -> str:
     """The page for the content of report.json, with its figures inside it."""
-    import matplotlib.style
+    if report["skipped_rows"] == report["rows"]:
+        return template("nothing_scored.html").render(r=report, verdict=verdict(report))
 
-    def draw(name: str) -> str:
-        return _picture(partial(getattr(figures, name), report))
+    def draw(name: str, *more: int) -> str:
+        return picture(partial(getattr(figures, name), report, *more))
 
     exact = report["reconstruction_error"]["max"] <= fit.model.negligible_error
     named = fit.layout.features.names is not None
-    # The warnings are of missing glyphs, and of limits that are degenerate for constant data.
-    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings(action="ignore"):
-        return _template().render(
+    with drawing():
+        return template("page.html").render(
             r=report,
             exact=exact,
             verdict=verdict(report),
@@ -63,22 +64,31 @@ def render(report: dict[str, Any], fit: Fit) -> str:
         )
 
 
+@contextmanager
+def drawing() -> Iterator[None]:
+    import matplotlib.style
+
+    # The warnings are of missing glyphs, and of limits that are degenerate for constant data.
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings(action="ignore"):
+        yield
+
+
 def _worst_row_pictures(report: dict[str, Any], named: bool) -> list[str]:
     profiles = report["profiles"]
     as_bars = profiles["labels"] is not None
     left = _LEFT_FOR_NAMES if named and as_bars else _LEFT
     ranks = range(len(profiles["values"]))
-    return [_picture(partial(figures.worst_row, report, rank), left) for rank in ranks]
+    return [picture(partial(figures.worst_row, report, rank), left) for rank in ranks]
 
 
 def _component_pictures(report: dict[str, Any], fit: Fit, named: bool) -> list[str]:
     left = _LEFT_FOR_NAMES if named else _LEFT
     shown = range(min(_SHOWN_COMPONENTS, report["components"]))
-    return [_picture(partial(figures.component, fit, index), left) for index in shown]
+    return [picture(partial(figures.component, fit, index), left) for index in shown]
 
 
 @cache
-def _template() -> Template:
+def template(name: str) -> Template:
     import jinja2
 
     environment = jinja2.Environment(
@@ -87,10 +97,10 @@ def _template() -> Template:
         undefined=jinja2.StrictUndefined,
     )
     environment.filters |= {"number": number, "percent": percent}
-    return environment.get_template("page.html")
+    return environment.get_template(name)
 
 
-def _picture(draw: Callable[..., object], left: float = _LEFT) -> str:
+def picture(draw: Callable[..., object], left: float = _LEFT) -> str:
     """A figure as an image's address. Inside an image, no text from the data can act as markup."""
     from matplotlib.figure import Figure
 

@@ -9,6 +9,7 @@ import numpy as np
 from streampca.core.blocks import GOLDEN, Block
 from streampca.core.projection import Scored
 from streampca.core.scoring import Scorer
+from streampca.report.watching import Watched, Watcher
 
 WORST_ROWS = 20
 BLAMED_FEATURES = 5
@@ -82,6 +83,7 @@ class Statistics:
     peaks: np.ndarray  # (bins,) their maximum
     sample: np.ndarray  # (rows, 5): row, error, T², first and second score
     worst: Worst
+    watched: Watched | None  # For a monitor.
 
     def merge(self, other: Statistics) -> Statistics:
         return Statistics(
@@ -95,6 +97,7 @@ class Statistics:
             np.maximum(self.peaks, other.peaks),
             np.vstack([self.sample, other.sample]),
             self.worst.merge(other.worst),
+            self.watched and other.watched and self.watched.merge(other.watched),
         )
 
 
@@ -107,8 +110,10 @@ class Gatherer:
     """Takes the statistics of blocks, out of `total` rows. `profile` lists the features at which
     the worst rows are kept."""
 
-    def __init__(self, scorer: Scorer, total: int, profile: np.ndarray) -> None:
-        self.scorer, self.total = scorer, total
+    def __init__(
+        self, scorer: Scorer, total: int, profile: np.ndarray, watcher: Watcher | None
+    ) -> None:
+        self.scorer, self.total, self.watcher = scorer, total, watcher
         mask = scorer.model.mask
         self.shown = (np.cumsum(mask) - 1)[profile[mask[profile]]]
         # The largest errors met in this process. A row below them all cannot be among the worst,
@@ -119,6 +124,7 @@ class Gatherer:
         self, block: Block | dict[int, np.ndarray], scored: Scored, t2: np.ndarray, start: int
     ) -> Statistics:
         """In place of the block, its worst rows will do, by their numbers."""
+        watched = self.watcher(block, scored, t2, start) if self.watcher else None
         local = np.flatnonzero(~np.isnan(scored.errors))
         errors, scores, total = scored.errors, scored.scores, self.total
         if len(local) < len(errors):
@@ -152,6 +158,7 @@ class Gatherer:
             peaks=peaks,
             sample=np.column_stack([rows[picked], errors[picked], t2[picked], plane]),
             worst=Worst(rows[top], errors[top], t2[top], *self._blame(worst_rows, scores[top])),
+            watched=watched,
         )
 
     def _candidates(self, rows: np.ndarray, errors: np.ndarray) -> np.ndarray:

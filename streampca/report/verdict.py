@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from streampca.fitted.limits import FAR
+
 # A concern needs a change that matters, plus room for the noise of sampling. That room is given
 # for one row, and shrinks with the square root of the rows scored.
 _FLAGGED_FACTOR = 2  # Times the share flagged by chance, since the limits are only estimates.
@@ -14,7 +16,6 @@ _ERROR_FACTOR = 1.25  # Times the error expected of new rows; a smaller rise is 
 _ERROR_NOISE = 4  # About 3 standard errors: a squared error's deviation is up to 1.4 of its mean.
 _MEAN_SHIFT = 0.2  # Training spreads: what is conventionally called a small effect.
 _MEAN_NOISE = 3  # Standard errors of the mean.
-_FAR_FACTOR = 5  # Times a limit, since ordinary rows often pass it by less. A message says "five".
 
 
 def number(value: float | None) -> str:
@@ -38,7 +39,7 @@ def percent(share: float | None) -> str:
 def verdict(report: dict[str, Any]) -> tuple[str, list[str]]:
     """How alarming the report is, and the reasons in plain words, the gravest first."""
     failures = _failed_gates(report["gates"])
-    concerns = _concerns(report)
+    concerns = _concerns(report) if report["skipped_rows"] < report["rows"] else []
     if failures:
         return "bad", failures + concerns
     if concerns:
@@ -53,7 +54,7 @@ def _failed_gates(gates: dict[str, Any]) -> list[str]:
         "max_error": f"The mean error is above the gate of {number(gates['max_error'])}.",
         "max_flagged": f"More rows are flagged than the {percent(gates['max_flagged'])} allowed.",
     }
-    return [messages[gate] for gate in gates["failed"]]
+    return gates.get("reasons") or [messages[gate] for gate in gates["failed"]]
 
 
 def _concerns(report: dict[str, Any]) -> list[str]:
@@ -96,7 +97,7 @@ def _mean_moved(drift: dict[str, Any], scored: int) -> str | None:
 
 def _far_rows(report: dict[str, Any], scored: int) -> str | None:
     listed = report["worst_rows"]
-    threshold = _FAR_FACTOR * report["limits"]["squared_error"]
+    threshold = FAR * report["limits"]["squared_error"]
     far = [row for row in listed if row["squared_error"] > threshold]
     if not far:
         return None
@@ -112,7 +113,7 @@ def _far_rows(report: dict[str, Any], scored: int) -> str | None:
 def _extreme_t2(report: dict[str, Any]) -> str | None:
     largest = report["t2"]["max"]
     limit = report["limits"]["t2"]
-    if largest > _FAR_FACTOR * limit:
+    if largest > FAR * limit:
         return (
             f"The most extreme row has a T² of {number(largest)}, "
             f"where the limit is {number(limit)}."

@@ -16,6 +16,8 @@ from streampca.errors import InputError, require
 _DROPPED_ATTRS = ("_FillValue", "_ARRAY_DIMENSIONS", "bounds", "coordinates", "dtype")
 # These say what a coordinate's numbers mean.
 _MEANING_ATTRS = ("units", "calendar", "scale_factor", "add_offset")
+_EPOCH = "1970-01-01"
+_UNITS = {"seconds": "s", "milliseconds": "ms", "microseconds": "us", "nanoseconds": "ns"}
 _VERTICAL_NAMES = ("level", "lev", "plev", "pressure_level", "depth", "height", "altitude", "z")
 # By CF's conventions, and by the names that files without them use.
 _HORIZONTAL = {
@@ -44,6 +46,17 @@ class Coordinate:
             values = np.array(text, dtype=str).reshape(values.shape)
         native = values.astype(values.dtype.newbyteorder("="), copy=False)
         return cls(tuple(dims), native, plain_attrs(attrs or {}))
+
+    @classmethod
+    def of_times(cls, dim: str, times: np.ndarray) -> Coordinate:
+        names = {code: name for name, code in _UNITS.items()}
+        unit = np.datetime_data(times.dtype)[0]
+        times = times if unit in names else times.astype("M8[s]")
+        attrs = {
+            "units": f"{names.get(unit, 'seconds')} since {_EPOCH}",
+            "calendar": "proleptic_gregorian",
+        }
+        return cls((dim,), times.view(np.int64), attrs)
 
     @classmethod
     def from_xarray(cls, variable: Any) -> Coordinate:
@@ -84,6 +97,10 @@ class Coordinate:
                 f"{value:.{digits}g}" if isinstance(value, float) else str(value)
                 for value in values
             ]
+        unit, _, since = self.attrs["units"].partition(" since ")
+        is_numpys = (since, self.attrs.get("calendar")) == (_EPOCH, "proleptic_gregorian")
+        if is_numpys and unit in _UNITS and self.values.dtype == np.int64:
+            return list(map(_time_text, self.values.ravel().astype(f"M8[{_UNITS[unit]}]")))
         try:
             times = self.to_xarray().values.ravel()
         except InputError:  # Labels are not worth installing xarray for.
@@ -160,6 +177,15 @@ class Axes:
         """One name a position, as tables and AnnData have."""
         labels = self.index(0) if len(self.dims) == 1 else None
         return labels.values if labels is not None and labels.values.dtype.kind == "U" else None
+
+    def times(self, flat: Sequence[int] | np.ndarray) -> list[str] | None:
+        """The date and time at each position, if the first axis has any."""
+        along = (each for each in self.coords.values() if each.dims == self.dims[:1])
+        labels = next((each for each in along if each.is_time), None)
+        if labels is None:
+            return None
+        places = np.asarray(flat, np.intp) // math.prod(self.shape[1:])
+        return replace(labels, values=labels.values[places]).texts()
 
     def labels(self, flat: Sequence[int] | np.ndarray) -> list[str]:
         """Text that says where each position is; empty if its number says all."""

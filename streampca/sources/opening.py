@@ -106,12 +106,20 @@ def open_identity(
     identity: str, unwritten: str, storage_options: Mapping[str, Any] | None
 ) -> Source:
     """The source that a record names: a path, with the key of an array in it if it has several."""
-    place, variable = Location.of(identity, storage_options), None
+    return open_path(*_place_of(identity, storage_options)).as_asked(unwritten, chosen=True)
+
+
+def is_gone(identity: str, storage_options: Mapping[str, Any] | None) -> bool:
+    return not _place_of(identity, storage_options)[0].exists()
+
+
+def _place_of(identity: str, options: Mapping[str, Any] | None) -> tuple[Location, str | None]:
+    place, variable = Location.of(identity, options), None
     while not place.exists() and place.parent != place:
         place, variable = place.parent, "/".join(filter(None, [place.base, variable]))
     if variable is None or place.is_folder():  # A Zarr array has a path of its own.
-        place, variable = Location.of(identity, storage_options), None
-    return open_path(place, variable).as_asked(unwritten, chosen=True)
+        return Location.of(identity, options), None
+    return place, variable
 
 
 def _is_several(data: Any) -> bool:

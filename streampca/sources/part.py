@@ -22,6 +22,9 @@ from streampca.sources.snapshot import stamp
 from streampca.sources.unwritten import Unwritten
 from streampca.transfers import Request
 
+# By the size of a float, the largest value that can be a reading.
+_LARGEST = {2: 65504, 4: 1e30, 8: 1e100, 16: 1e100}
+
 
 @dataclass(frozen=True, eq=False)
 class Part:
@@ -37,6 +40,7 @@ class Part:
     label_digest: str | None = None  # Tells if the same values come to be of other features.
     # Given to take one checksum of all these rows, in the order and dtype of this earlier one.
     like: Checksum | None = None
+    skips_absurd: bool = False  # Whether inf, and values whose squares near it, are read as NaN.
 
     @classmethod
     def of(cls, source: Source, sample_axes: Any) -> Part:
@@ -166,7 +170,7 @@ class Part:
             self._sign(block, self.start + rows.start, features.start, receipt)
             receipt.filled += own.filled
             receipt.restamped += (self.source.name,) if own.restamped else ()
-        return self.in_order(block)
+        return self.in_order(_without_absurd(block) if self.skips_absurd else block)
 
     def requests(self, rows: slice, features: slice) -> list[Request]:
         """Those that `read` will make."""
@@ -264,6 +268,19 @@ class Part:
 
     def _as_block(self, values: Any) -> Block:
         return self.in_order(self.flattened(values))
+
+
+def _without_absurd(block: Block) -> Block:
+    kind = kernels.of(block)
+    values = kind.stored_values(block)
+    if values.dtype.kind != "f":
+        return block
+    is_absurd = np.abs(values) > _LARGEST[values.dtype.itemsize]
+    if not is_absurd.any():
+        return block
+    block = kind.copy(block)
+    kind.stored_values(block)[is_absurd] = np.nan
+    return block
 
 
 def _resolve(source: Source, sample_axes: Any) -> tuple[int, ...]:

@@ -87,6 +87,12 @@ def load(location: Location, *, to_apply: bool = False) -> Fit:
     )
 
 
+def id_of(location: Location) -> str:
+    check_is_model(location)
+    with location.open() as file, reading(f"The model {location}", decoding=True):
+        return archive.read_header(np.load(file, allow_pickle=False))["id"]
+
+
 def form_bytes(location: Location) -> int:
     """What the form of a model's summary takes in memory, without loading it."""
     check_is_model(location)

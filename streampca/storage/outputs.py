@@ -40,6 +40,8 @@ MODEL, SCORES, ERRORS = "model.npz", "scores.zarr", "errors.zarr"
 PAGE, REPORT = "report.html", "report.json"
 REPORTING = (ERRORS, PAGE, REPORT)
 RUN = (MODEL, SCORES, *REPORTING)
+FLAGGED = "flagged.csv"
+MONITORING = (SCORES, FLAGGED, *REPORTING)
 _CHECKPOINT_NAME = re.compile(r"[0-9a-f]{24}\.npz")
 
 
@@ -283,5 +285,5 @@ def finish_commits(folder: Location, names: Sequence[str]) -> None:
 
 def _sharing_a_name(folder: Location, names: Sequence[str]) -> list[Outputs]:
     """The outputs of every kind of job that has some of these names among its own."""
-    kinds = dict.fromkeys([RUN, REPORTING, tuple(names), *((name,) for name in names)])
+    kinds = dict.fromkeys([RUN, REPORTING, MONITORING, tuple(names), *((name,) for name in names)])
     return [Outputs(folder, theirs) for theirs in kinds if set(names) & set(theirs)]

@@ -15,8 +15,14 @@ from streampca.storage import files, model_file
 from streampca.storage.inventory import Inventory
 from streampca.storage.locks import HIDDEN
 
-# Both reports name streampca within this many bytes of their start.
-_REPORT_HEAD_BYTES = 400
+#: The first columns of flagged.csv.
+FLAGGED_HEAD = ("source", "row", "squared_error", "t2")
+# What each of our text files has within this many bytes of its start.
+_HEAD_BYTES = 400
+_MARKS = dict.fromkeys(
+    ("report.html", "report.json", "history.html", "history.jsonl"), '"streampca'
+)
+_MARKS["flagged.csv"] = ",".join(FLAGGED_HEAD)
 _STRANGERS_SHOWN = 3
 
 
@@ -116,9 +122,10 @@ def _check_group(target: Location) -> None:
 
 
 def _is_our_file(target: Location) -> bool:
-    if target.base.endswith(("report.html", "report.json")):
-        with target.open() as file:
-            return b'"streampca' in file.read(_REPORT_HEAD_BYTES)
+    for ending, mark in _MARKS.items():
+        if target.base.endswith(ending):
+            with target.open() as file:
+                return mark.encode() in file.read(_HEAD_BYTES)
     return model_file.is_model(target)
 
 

@@ -12,6 +12,7 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import asdict, dataclass, field
 from functools import lru_cache, partial
 from typing import Any
@@ -34,11 +35,13 @@ from streampca.storage.inventory import (
     paths_of,
 )
 from streampca.storage.lease import Lease, Ticket
+from streampca.transfers import Transfers
 
 FORMAT_VERSION = 1
 # How long a process goes on writing before it looks again whether it may. Looking before each
 # chunk would multiply the requests to an object store.
 _PERMIT_SECONDS = 1.0
+_FLAG_BYTES = 2**24  # Of flags on their way to an object store.
 _checking = threading.Lock()  # So that one thread looks for all.
 
 
@@ -104,10 +107,17 @@ class Target:
         if list(shaped.shape) != list(chunks):  # Zarr stores a whole chunk at the array's end too.
             padding = [(0, size - own) for size, own in zip(chunks, shaped.shape, strict=True)]
             shaped = np.pad(shaped, padding, constant_values=np.nan)
-        content = np.ascontiguousarray(shaped, self.dtype).reshape(-1).view(np.uint8).data
         corner = zip(self.order, chunks, strict=True)
         index = tuple(spans[axis].start // size for axis, size in corner)
-        store = partial(self._store, self.permit.location / chunk_path(self.name, index), content)
+        self.write_chunk(self.permit.location / chunk_path(self.name, index), shaped)
+
+    @property
+    def chunks(self) -> list[Location]:
+        return [self.permit.location / path for path in self.entry.chunk_paths(self.name)]
+
+    def write_chunk(self, chunk: Location, values: np.ndarray) -> None:
+        content = np.ascontiguousarray(values, self.dtype).reshape(-1).view(np.uint8).data
+        store = partial(self._store, chunk, content)
         if self.permit.location.local:
             store()
         else:
@@ -127,7 +137,7 @@ class Target:
 
     def chunks_read(self) -> Iterator[np.ndarray]:
         """The values of each chunk that was written, flat and with its padding of NaN."""
-        chunks = [self.permit.location / path for path in self.entry.chunk_paths(self.name)]
+        chunks = self.chunks
         if self.permit.location.local:
             contents: Iterator[Any] = (chunk.content() for chunk in chunks)
         else:
@@ -152,6 +162,7 @@ class Group:
         tickets = (ticket for ticket in place.lease.tickets if ticket.output == self.location)
         writer = uuid.uuid4().hex
         self._permit = _Permit(self.location, writer, socket.gethostname(), next(tickets, None))
+        self._labelled: set[str] = set()  # Coordinates that this job has written.
         self._flushed: dict[str, tuple[int, int]] = {}
 
         earlier = Inventory.at(self.location)
@@ -235,6 +246,8 @@ class Group:
         attributes = dict(attrs or {})
         if auxiliary := " ".join(key for key in labels if key not in dims):
             attributes["coordinates"] = auxiliary
+        labels = {key: each for key, each in labels.items() if key not in self._labelled}
+        self._labelled |= labels.keys()
         arrays = {
             key: _metadata(
                 shape=coordinate.values.shape,
@@ -248,7 +261,7 @@ class Group:
             shape=tuple(shape[axis] for axis in order),
             chunks=tuple(chunks[axis] for axis in order),
             dtype=dtype,
-            fill_value=np.nan,
+            fill_value=False if np.dtype(dtype) == bool else np.nan,
             compressors=None,  # Computed floats barely compress, and trying doubles the time.
             dimension_names=[dims[axis] for axis in order],
             attributes=attributes,
@@ -257,6 +270,12 @@ class Group:
         self._each(lambda key: self._write_labels(key, labels[key].values), labels)
         stored = np.dtype(dtype).newbyteorder("<")
         return Target(name, self._arrays[name], stored, samples.shape, order, self._permit)
+
+    def describe(self, name: str, attributes: Mapping[str, Any]) -> None:
+        """Add attributes to an array."""
+        metadata = metadata_at(self.location / name)
+        metadata["attributes"] = metadata.get("attributes", {}) | dict(attributes)
+        self._define({name: metadata}, growing=name)
 
     def _each(self, work: Callable[[str], Any], names: Iterable[str]) -> list[Any]:
         return transfers.each(work, names, not self.location.local)
@@ -361,11 +380,17 @@ def chunks_of(location: Location, name: str) -> tuple[int, ...]:
     return tuple(Entry.of(metadata_at(location / name)).chunks)
 
 
-def count_above(targets: Sequence[Target], limits: Sequence[float]) -> tuple[int, int, int]:
-    """Entries of two arrays that are above the first's limit, the second's, and either."""
+def flag_above(
+    targets: Sequence[Target], limits: Sequence[float], flags: Target
+) -> tuple[int, int, int]:
+    """Mark where either of two arrays is above its limit. Count the first, the second, and both."""
     counts = np.zeros(3, np.int64)
-    for ours, theirs in zip(*(target.chunks_read() for target in targets), strict=True):
-        if len(ours) == len(theirs):
-            first, second = ours > limits[0], theirs > limits[1]
-            counts += [np.count_nonzero(above) for above in (first, second, first | second)]
+    chunks = zip(flags.chunks, *(target.chunks_read() for target in targets), strict=True)
+    with closing(Transfers((), lambda _: [], _FLAG_BYTES)) as writes, writes.writing():
+        for chunk, ours, theirs in chunks:
+            if len(ours) == len(theirs) > 0:
+                first, second = ours > limits[0], theirs > limits[1]
+                counts += [np.count_nonzero(above) for above in (first, second, first | second)]
+                flags.write_chunk(chunk, first | second)
+        writes.finish_writes()
     return int(counts[0]), int(counts[1]), int(counts[2])

@@ -7,7 +7,6 @@ The folder must be new. Its path goes into the models, and the tests replace it 
 """
 
 import os
-import runpy
 import sys
 import tarfile
 from pathlib import Path
@@ -19,7 +18,6 @@ import xarray as xr
 import zarr
 from scipy import sparse
 
-import streampca
 from streampca import jobs
 
 
@@ -64,14 +62,12 @@ def write_results():
 
 def write_nights():
     """A first night, a sound one, and one whose rows are set aside."""
-    script = Path(streampca.__file__).parents[1] / "pipelines/nightly.py"
-    nightly = runpy.run_path(str(script))["nightly"]
     array = zarr.create_array("data/nights.zarr", shape=(0, 6), chunks=(100, 6), dtype="f8")
     fault = rows(360)[320:] + [0, 0, 0, 0, 0, 9]
-    for new, code in ((rows(250), 0), (rows(320)[250:], 0), (fault, 3)):
+    for new, passes in ((rows(250), True), (rows(320)[250:], True), (fault, False)):
         array.append(new)
         settle()
-        assert nightly(["data/nights.zarr"], "nightly", 3, 0.1) == code
+        assert jobs.monitor("data/nights.zarr", "nightly", n_components=3).passed == passes
 
 
 def main():

@@ -46,11 +46,13 @@ def times(block: Block, narrow: np.ndarray) -> np.ndarray:
 
 
 def times_from_left(block: Block, narrow: np.ndarray) -> np.ndarray:
+    """In float64: a column's terms are added one by one, and equal ones would all round alike."""
+    narrow = np.ascontiguousarray(narrow, np.float64)
     kernel = _kernel(_transpose_times, block.nnz * narrow.shape[1])
     if kernel is None:
         return narrow.T @ block
     product = _zeros(block.shape[1], narrow)
-    kernel(*_arrays(block), np.ascontiguousarray(narrow), product)
+    kernel(*_arrays(block), narrow, product)
     return product.T
 
 

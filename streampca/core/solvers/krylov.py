@@ -223,7 +223,7 @@ def iterate(
 
     `multiply` makes one pass over the data. `start` holds rough components, `scaling` is a guess
     at the summary's, and the basis never exceeds `capacity` rows. It gives up as soon as it
-    expects to need more passes than its `patience`.
+    expects to need more passes than its `patience`, or has made twice as many.
     """
     random, width = np.random.default_rng(options.random_state or 0), len(scaling)
     probes = probe_count(options.count or max(len(start), 1))

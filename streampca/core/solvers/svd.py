@@ -242,18 +242,18 @@ def _piece_rows(width: int, rank: int | None) -> int:
 def attempts(problem: Problem) -> list[Attempt]:
     options = problem.options
     if problem.prior is not None:
-        return [_attempt(problem, problem.prior.max_rank)]
+        return [attempt_for(problem, problem.prior.max_rank)]
     if options.solver != "svd" or not options.wants_leading or problem.is_transposed:
-        return [_attempt(problem, None)]
+        return [attempt_for(problem, None)]
     # Whoever names this solver wants one pass, with truncation if need be.
-    truncated = _attempt(problem, truncation(options))
+    truncated = attempt_for(problem, truncation(options))
     if min(problem.n_rows, problem.width) > WIDE:
         return [truncated]
-    exact = _attempt(problem, None)
+    exact = attempt_for(problem, None)
     return [exact, replace(truncated, cost=max(truncated.cost, exact.cost))]
 
 
-def _attempt(problem: Problem, rank: int | None) -> Attempt:
+def attempt_for(problem: Problem, rank: int | None) -> Attempt:
     n_rows, width = problem.n_rows, problem.width
     all_rows = n_rows + (problem.prior.n_used if problem.prior else 0)
     kept = min(width, all_rows, 2 * rank if rank else width)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import glob
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -18,7 +19,9 @@ from streampca.location import Location
 from streampca.sources.axes import Coordinate
 from streampca.sources.base import Box, Source
 from streampca.sources.choosing import choose
+from streampca.sources.failures import reading
 from streampca.sources.formats.tables import Column, Table
+from streampca.sources.receipt import Receipt
 from streampca.sources.remote_files import Extents, joined
 from streampca.sources.snapshot import Files
 
@@ -82,6 +85,7 @@ def check_no_log(folder: Location) -> None:
 class ParquetSource(Source):
     files: Files
     table: Table
+    time_column: str | None  # It labels the rows.
 
     def values(self, box: Box) -> Block:
         rows, features = box
@@ -128,7 +132,14 @@ class ParquetSource(Source):
         out[there] = array.to_numpy(zero_copy_only=False).reshape(-1, column.width)
 
     def read_coordinates(self, axes: Sequence[int]) -> dict[str, Coordinate]:
-        return self.table.labels() if 1 in axes and self.shape[1] else {}
+        found = self.table.labels() if 1 in axes and self.shape[1] else {}
+        if 0 in axes and self.time_column:
+            held = self.files.held(Receipt(tolerant=True))
+            with held, reading(self.name), _opened(self.files) as file:
+                times = file.read([self.time_column], use_threads=False).column(0).to_numpy()
+            is_unnamed = self.time_column.startswith("__index_level_")
+            found["time" if is_unnamed else self.time_column] = Coordinate.of_times("row", times)
+        return found
 
 
 def _overlap(a: slice, b: slice) -> bool:
@@ -183,8 +194,17 @@ def open_parquet(location: Location, variable: str | None, files: Files) -> Sour
         files=files,
         extents=extents,
         table=table,
+        time_column=next((field.name for field in schema if _is_time(field)), None),
         **table.facts(),
     )
+
+
+def _is_time(field: Any) -> bool:
+    """A column's name becomes that of an array in the outputs, which a path cannot be."""
+    from pyarrow import types
+
+    is_name = re.fullmatch(r"\w[\w -]*", field.name) and field.name not in ("row", "feature")
+    return bool(is_name) and (types.is_timestamp(field.type) or types.is_date(field.type))
 
 
 def _extents(file: Any, table: Table, edges: np.ndarray) -> Extents:

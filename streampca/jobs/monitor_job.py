@@ -1,0 +1,121 @@
+"""The `monitor` job."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import replace
+from typing import Any, Unpack
+
+from streampca.errors import InputError
+from streampca.fitted.checking import Checker
+from streampca.jobs import inputs, scoring
+from streampca.jobs.monitor_run import Run
+from streampca.jobs.result import Result
+from streampca.jobs.settings import MonitorKeywords, split, with_keywords
+from streampca.location import PathLike
+from streampca.monitoring import intake, learning
+from streampca.monitoring.adoption import adopted
+from streampca.monitoring.folder import Folder, claimed
+from streampca.monitoring.ledger import STEPS_KEPT, Ledger
+from streampca.storage.lease import Lease
+
+log = logging.getLogger("streampca")
+
+
+@with_keywords
+def monitor(source: Any, out: PathLike, **keywords: Unpack[MonitorKeywords]) -> Result:
+    """Judge the new rows by the model as it stands, learn from the sound ones, and keep a history.
+
+    Parameters
+    ----------
+    source : path, glob or a list of those
+        Data that has the new rows, with or without the old ones.
+    out : path
+        The monitor's folder. The first run fits its model.
+    {keywords}
+
+    Returns
+    -------
+    Result
+        Its `rows` are those that were judged. `passed` says whether the gates held, and `reasons`
+        why not. Without new rows, it has the verdict of the last run.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> x = np.random.default_rng(0).normal(size=(900, 5))
+    >>> np.save("day1.npy", x[:600])
+    >>> monitor("day*.npy", "watch", n_components=2).rows_fitted
+    600
+    >>> np.save("day2.npy", x[600:] + [0, 0, 9, 0, 0])
+    >>> result = monitor("day*.npy", "watch")
+    >>> result.failed_gates, result.rows_fitted
+    (('max_flagged',), 0)
+    """
+    given, settings = split("monitor", keywords)
+    if settings.accept and settings.revert:
+        raise InputError("Give `accept` or `revert`, not both.")
+    place = inputs.place(out, source, settings)
+    request = intake.Request(
+        source,
+        given,
+        settings.variable,
+        settings.unwritten,
+        settings.storage_options,
+        settings.span,
+    )
+    with inputs.machine_for(settings) as machine:
+        if settings.dry_run:
+            folder = Folder(place, Lease(), settings.storage_options)
+            return _planned(request, folder, Checker(machine))
+        with claimed(place, request.places, settings.storage_options) as folder:
+            ledger = folder.ledger() or adopted(folder)
+            written: tuple[str, ...] = ()
+            if ledger is not None and not folder.is_published(ledger):
+                written = folder.publish(ledger)
+            if settings.revert:
+                # If the last run was a revert that was killed, this one has just finished it.
+                is_retry = ledger is not None and written and ledger.line is None and ledger.run > 1
+                return (
+                    _as_it_stands(ledger, folder, written) if is_retry else _revert(ledger, folder)
+                )
+            result = Run(request, settings, folder, machine, ledger).result()
+            return result or _as_it_stands(ledger, folder, written)
+
+
+def _planned(request: intake.Request, folder: Folder, checker: Checker) -> Result:
+    ledger = folder.ledger()
+    fit = folder.model(ledger.model) if ledger else None
+    found = intake.take(request, ledger, fit, checker, again=())
+    if found.arrivals is None:
+        return Result("monitor", 0)
+    rows, k = found.arrivals.rows, 1 if fit is None else len(fit.model.variances)
+    plan = scoring.plan_scoring(rows, checker.machine, k, by_columns=False)[0].describe()
+    return Result("monitor", rows.shape[0], plan=plan | {"batches": len(found.arrivals.spans)})
+
+
+def _as_it_stands(ledger: Ledger | None, folder: Folder, written: tuple[str, ...]) -> Result:
+    """With the last run's verdict, since a retry must not turn a failed gate green."""
+    assert ledger is not None
+    fit = folder.model(ledger.model)
+    verdict = {"failed_gates": ledger.failed, "reasons": ledger.reasons}
+    return Result.of("monitor", 0, fit, outputs=written, **verdict)
+
+
+def _revert(ledger: Ledger | None, folder: Folder) -> Result:
+    if ledger is None or not ledger.steps:
+        raise InputError(
+            f"{folder.place} has no earlier model to go back to. It keeps those from before the "
+            f"last {STEPS_KEPT} runs that learned."
+        )
+    step, before = ledger.steps[-1], ledger.reverted()
+    fit = folder.model(step.model)
+    if step.is_outdated:
+        rebuilt = learning.with_summary(fit, learning.rebuilt(before, folder, fit.options))
+        fit = replace(rebuilt, limits=fit.limits)
+    run = ledger.run + 1
+    folder.keep_model(fit, run)
+    before = replace(before, run=run, model=run, line=None).with_model_id(fit.model.id)
+    folder.commit(before)
+    log.info("Went back to the model from before run %d, whose rows stay out.", step.run)
+    return Result.of("monitor", 0, fit, outputs=folder.publish(before))
