@@ -78,8 +78,9 @@ def along(ax: PlotAxes, numbers: Sequence[int], times: Sequence[str | None] | No
     """Places on the x axis: the times if all are ordinary dates, and otherwise the numbers."""
     from matplotlib import dates
 
+    plain = [time and time.removesuffix(" UTC") for time in times or [None]]
     try:
-        moments = np.array(times or [None], "M8[ms]")
+        moments = np.array(plain, "M8[ms]")
     except ValueError:  # A model's calendar may have a 30th of February.
         moments = np.array([None], "M8[ms]")
     if np.isnat(moments).any() or moments.min() == moments.max():
@@ -88,7 +89,7 @@ def along(ax: PlotAxes, numbers: Sequence[int], times: Sequence[str | None] | No
     ticks = dates.AutoDateLocator(minticks=2, maxticks=_TICK_INTERVALS + 2)
     ax.xaxis.set_major_locator(ticks)
     ax.xaxis.set_major_formatter(dates.ConciseDateFormatter(ticks))
-    ax.set_xlabel("time")
+    ax.set_xlabel("time" if plain == times else "time (UTC)")
     return dates.date2num(moments)
 
 

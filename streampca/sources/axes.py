@@ -48,7 +48,7 @@ class Coordinate:
         return cls(tuple(dims), native, plain_attrs(attrs or {}))
 
     @classmethod
-    def of_times(cls, dim: str, times: np.ndarray) -> Coordinate:
+    def of_times(cls, dim: str, times: np.ndarray, in_utc: bool = False) -> Coordinate:
         names = {code: name for name, code in _UNITS.items()}
         unit = np.datetime_data(times.dtype)[0]
         times = times if unit in names else times.astype("M8[s]")
@@ -56,7 +56,7 @@ class Coordinate:
             "units": f"{names.get(unit, 'seconds')} since {_EPOCH}",
             "calendar": "proleptic_gregorian",
         }
-        return cls((dim,), times.view(np.int64), attrs)
+        return cls((dim,), times.view(np.int64), attrs | ({"time_zone": "UTC"} if in_utc else {}))
 
     @classmethod
     def from_xarray(cls, variable: Any) -> Coordinate:
@@ -98,16 +98,18 @@ class Coordinate:
                 for value in values
             ]
         unit, _, since = self.attrs["units"].partition(" since ")
+        zone = " UTC" if self.attrs.get("time_zone") == "UTC" else ""
         is_numpys = (since, self.attrs.get("calendar")) == (_EPOCH, "proleptic_gregorian")
         if is_numpys and unit in _UNITS and self.values.dtype == np.int64:
-            return list(map(_time_text, self.values.ravel().astype(f"M8[{_UNITS[unit]}]")))
+            times = self.values.ravel().astype(f"M8[{_UNITS[unit]}]")
+            return [_time_text(time) + zone for time in times]
         try:
             times = self.to_xarray().values.ravel()
         except InputError:  # Labels are not worth installing xarray for.
             times = self.values.ravel()
         if times.dtype.kind in "iuf":
             return [f"{value} {self.attrs['units']}" for value in times]
-        return [_time_text(time) for time in times]
+        return [_time_text(time) + zone for time in times]
 
 
 @dataclass(frozen=True)

@@ -136,9 +136,12 @@ class ParquetSource(Source):
         if 0 in axes and self.time_column:
             held = self.files.held(Receipt(tolerant=True))
             with held, reading(self.name), _opened(self.files) as file:
-                times = file.read([self.time_column], use_threads=False).column(0).to_numpy()
+                times = file.read([self.time_column], use_threads=False).column(0)
+            labels = Coordinate.of_times(
+                "row", times.to_numpy(), bool(getattr(times.type, "tz", ""))
+            )
             is_unnamed = self.time_column.startswith("__index_level_")
-            found["time" if is_unnamed else self.time_column] = Coordinate.of_times("row", times)
+            found["time" if is_unnamed else self.time_column] = labels
         return found
 
 
@@ -227,6 +230,8 @@ def _column(file: Any, field: Any, is_category: bool) -> Column:
 
     if is_category:  # Numbered categories are stored as plain numbers.
         return Column(field.name, None, "category")
+    if types.is_null(field.type):  # What a writer makes of a column that has only None.
+        return Column(field.name, np.dtype("f4"), "null")
     if getattr(field.type, "extension_name", "") == "arrow.fixed_shape_tensor":
         field = field.with_type(field.type.storage_type)
     is_vector = hasattr(field.type, "value_type") and not types.is_dictionary(field.type)
