@@ -25,8 +25,11 @@ def main() -> None:
         config = jobs.Config.read(flags.pop("config"), **flags)
         night = jobs.monitor(config.source, config.out, **config.keywords("monitor"))
         if scores and night.passed:
-            model = f"{config.out}/model.npz"
-            jobs.project(config.source, model, scores, **config.keywords("project"))
+            data = jobs.readable(config.source, config.out, **config.keywords("readable"))
+            # Rows with gaps get NaN for scores, unless the model fills gaps.
+            keywords = config.keywords("project")
+            keywords.pop("missing", None)
+            jobs.project(data, f"{config.out}/model.npz", scores, **keywords)
     except InputError as error:
         parser.exit(2, f"Error: {error}\n")
     except BusyError as error:
@@ -34,9 +37,9 @@ def main() -> None:
     except OSError as error:
         reason = " ".join(str(error).split())
         parser.exit(1, f"Error: {type(error).__name__}: {reason}\n")
-    print(
-        f"Judged {night.rows:,} rows, and learned {night.rows_fitted:,}.", *night.reasons, sep="\n"
-    )
+    print(f"Judged {night.rows:,} rows, and learned {night.rows_fitted:,}.")
+    for line in (*night.reasons, *night.notes):
+        print(line)
     sys.exit(0 if night.passed else 3)
 
 

@@ -10,12 +10,14 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow.parquet as pq
 import pytest
 import xarray as xr
 import zarr
 
 import streampca
 from streampca import BusyError, InputError, jobs
+from streampca import cli as command_line
 from streampca.monitoring.ledger import STEPS_KEPT
 from streampca.report import page
 from streampca.sources import recognition
@@ -47,6 +49,11 @@ def test_one_wild_reading_is_not_learned_and_blinds_nothing(plant):
     x[77, 2] = -9999
     result = plant.night(x)
     assert result.passed and result.rows_fitted == len(x) - 1
+    [note] = result.notes
+    assert note.startswith("1 row is far out") and note.endswith(f"blame: {plant.sensor(2)}.")
+    assert history()[-1]["notes"] == [note]
+    for name in ("history.html", "latest/report.html"):
+        assert "1 row is far out" in Path("watch", name).read_text()
     plant.assert_model_is_of(*range(6), np.delete(x, 77, 0))
 
     result = plant.night(with_fault(plant.healthy()))
@@ -105,6 +112,7 @@ def test_a_slow_drift_fails_and_can_be_accepted(plant, direction):
             break
     assert result.failed_gates == ("max_drift",) and 9 <= night <= 14
     assert direction[9] != 0.3 or result.reasons[0].endswith(f"Most to blame: {plant.sensor(9)}.")
+    assert "has drifted" in history()[-2]["notes"][0]
     assert not plant.night(plant.healthy() + 0.12 * night * direction).passed
     assert plant.monitor(accept=True).passed and plant.monitor(accept=True).outputs == ()
     plant.assert_model_is_of(-2, -1)
@@ -136,6 +144,60 @@ def test_a_sensor_that_stays_dead_is_accepted_and_may_come_back(plant):
     )
 
 
+@pytest.mark.parametrize("how", ["absent", "null", "renamed"])
+def test_a_column_that_is_gone_is_a_dead_sensor(how):
+    plant = Plant("parquet").run_in(2)
+
+    def night_without_it():
+        plant.add()
+        frame = pd.read_parquet(file := plant.file(len(plant.nights) - 1))
+        changed = {
+            "absent": frame.drop(columns="s0"),
+            "null": frame.assign(s0=None),
+            "renamed": frame.rename(columns={"s0": "other"}),
+        }
+        changed[how].to_parquet(file)
+        return plant.monitor()
+
+    reason = night_without_it().reasons[0]
+    assert "dead" in reason and reason.endswith("'s0'.")
+    assert plant.monitor(accept=True).features_used == WIDTH - 1
+    assert night_without_it().passed
+    means = streampca.load("watch/model.npz").mean_
+    np.testing.assert_allclose(means[1:], np.vstack(plant.nights[2:]).mean(0)[1:])
+    # A first run on all those files skips the rows with gaps.
+    plant.night()
+    assert jobs.monitor(plant.source, "anew", n_components=3).rows_fitted == 3 * plant.n_rows
+
+
+def test_accept_judges_no_new_rows():
+    plant = Plant("zarr").run_in(1)
+    result = plant.night(accept=True)
+    assert result.rows == 0 and "nothing to accept" in result.notes[0]
+
+
+def test_a_large_step_in_the_mean_fails_at_once():
+    plant = Plant("zarr", max_flagged=1, max_drift=0.3).run_in(6)
+    assert plant.night(plant.healthy() + 2 * MIXING[0]).failed_gates == ("max_drift",)
+    assert plant.night().passed
+
+
+def test_a_short_night_passes_with_a_note():
+    plant = Plant("zarr").run_in(3)
+    result = plant.night(readings(20, 9))
+    assert result.passed and result.notes == ("Only 20 new rows have come, where 480 are usual.",)
+
+
+def test_blame_falls_on_the_faulty_sensor_and_not_on_those_that_move_with_it():
+    random = np.random.default_rng(0)
+    for day in range(2):  # The first sensor carries most of the one component.
+        x = random.normal(size=(480, 1)) * [3, 1, 0.5, 0.5] + 0.1 * random.normal(size=(480, 4))
+        x[100:200, 0] += 3 * day
+        np.save(f"{day}.npy", x)
+        result = jobs.monitor("*.npy", "watch", n_components=1)
+    assert result.reasons[0].endswith("Most to blame: 'feature 0'.")
+
+
 @pytest.mark.parametrize(
     ("rows", "sensors", "value", "gate", "words"),
     [
@@ -143,6 +205,7 @@ def test_a_sensor_that_stays_dead_is_accepted_and_may_come_back(plant):
         (slice(None), slice(None), np.nan, "max_skipped", "They lack every feature"),
         (slice(None), slice(None), LEVELS, "max_stuck", "16 of 16 features are frozen"),
         (slice(150, None), 0, LEVELS[0], "max_stuck", "1 of 16 features is frozen"),
+        (slice(150, 250), 0, LEVELS[0], "max_stuck", "1 of 16 features is frozen"),
     ],
 )
 def test_skipped_rows_and_frozen_sensors(plant, rows, sensors, value, gate, words):
@@ -208,6 +271,75 @@ def test_a_file_that_comes_late_or_is_damaged():
     plant.assert_model_is_of(*range(7))
 
 
+@pytest.mark.parametrize(
+    ("damage", "nights_before"),
+    [("empty", 0), ("in the middle", 0), ("in the middle", 1), ("other columns", 1)],
+)
+def test_a_bad_file_fails_one_run(damage, nights_before):
+    plant = Plant("parquet").run_in(nights_before)
+    plant.add()
+    plant.add()
+    file = plant.file(nights_before)
+    if damage == "other columns":
+        pd.read_parquet(file).add_prefix("x").to_parquet(file)
+    elif damage == "empty":
+        file.write_bytes(b"")
+    else:
+        with file.open("r+b") as content:
+            content.seek(pq.read_metadata(file).row_group(0).column(3).data_page_offset)
+            content.write(b"\xff" * 40)
+    assert plant.monitor().failed_gates == ("unreadable",)
+    result = plant.night()
+    assert result.passed and result.notes[0].startswith("Still left out: ")
+    assert len(jobs.readable(plant.source, "watch")) == len(plant.nights) - 1
+    plant.assert_model_is_of(*(n for n in range(len(plant.nights)) if n != nights_before))
+
+
+@pytest.mark.parametrize("layout", ["zarr", "parquet"])
+def test_data_that_is_moved_is_not_judged_again(layout):
+    os.mkdir("old")
+    os.chdir("old")
+    plant = Plant(layout).run_in(2)
+    assert not plant.night(with_fault(plant.healthy())).passed
+    os.chdir("..")
+    os.rename("old", "new")
+    os.chdir("new")
+    result = plant.night()
+    assert result.passed and result.rows == plant.n_rows
+    plant.write(1, readings(plant.n_rows, 999))
+    assert plant.monitor().rows == plant.n_rows
+    plant.assert_model_is_of(0, 1, 3)
+
+
+def test_an_array_rewritten_without_its_first_rows_is_judged_again():
+    plant = Plant("zarr").run_in(3)
+    zarr.create_array("x.zarr", data=np.vstack(plant.nights[1:]), overwrite=True)
+    assert "1,440 rows have changed" in plant.monitor().notes[0]
+    plant.assert_model_is_of(1, 2)
+
+
+def test_what_the_command_prints(capsys):
+    for day in range(3):
+        times = pd.date_range(f"2027-03-0{day + 1}", periods=400, freq="min", tz="Europe/Berlin")
+        x = with_fault(readings(400, day), slice(300, 400 if day == 1 else 0))
+        frame = pd.DataFrame(x, columns=NAMES).assign(when=times, site="north")
+        (frame.assign(s1="off") if day == 2 else frame).to_parquet(f"{day}.parquet")
+        columns = ",".join(NAMES)
+        command_line.run(["monitor", "*.parquet", "--out", "w", "-k", "3", "--columns", columns])
+    out = capsys.readouterr().out
+    assert "400 rows x 16 features" in out and "from 2027-03-02 04:00:00 UTC to" in out
+    assert "not numbers" in out and "columns=" not in out
+    assert "2027-03-02 05:39 UTC" in Path("w/history.html").read_text()
+
+
+def test_a_model_without_a_record_is_adopted_with_a_warning(caplog):
+    plant = Plant("zarr")
+    jobs.fit(readings(480, 9), "watch/model.npz", n_components=3)
+    plant.night()
+    assert "all rows count as new" in caplog.text
+    plant.assert_model_is_of(readings(480, 9), 0)
+
+
 def test_touched_or_copied_rows_do_not_count_twice():
     plant = Plant("parquet").run_in(3)
     os.utime(plant.file(1))
@@ -223,7 +355,10 @@ def test_revert(plant):
     before = streampca.load("watch/model.npz")
     plant.night()
     plant.night(with_fault(plant.healthy()))
-    assert plant.monitor(revert=True).passed
+    result = plant.monitor(revert=True)
+    assert result.passed and "before run 11, whose 480 rows stay out" in result.notes[0]
+    assert [line["run"] for line in history()] == list(range(1, 14))
+    assert history()[-1]["reverted_run"] == 11
     np.testing.assert_array_equal(streampca.load("watch/model.npz").components_, before.components_)
     assert plant.monitor().rows == 0
     plant.monitor(revert=True)

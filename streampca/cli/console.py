@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from streampca.cli.flags import in_flags
+
 if TYPE_CHECKING:
     from tqdm import tqdm
 
@@ -92,11 +94,11 @@ def summary(facts: dict[str, Any]) -> str:
             return _table({"rows": facts["rows"], **facts["plan"]})
         return "No new rows."
     lines = [
-        f"{facts['rows']:,} rows x {facts['features']:,} features; {facts['components']:,} "
+        f"{facts['rows']:,} rows x {facts['features_used']:,} features; {facts['components']:,} "
         f"components keep {facts['variance_kept']:.1%} of the variance ({facts['solver']} solver)."
     ]
     if facts["job"] == "monitor" and not facts["rows"]:
-        lines = ["No new rows."]
+        lines = ["No rows were judged."]
     elif facts["job"] == "monitor" or 0 < facts["rows_fitted"] < facts["rows"]:
         lines.append(f"Added {facts['rows_fitted']:,} rows to the model.")
     if facts["rows_skipped"]:
@@ -108,7 +110,8 @@ def summary(facts: dict[str, Any]) -> str:
             f"Mean squared error {facts['mean_error']:.4g}; {facts['flagged_rows']:,} rows flagged."
         )
     flags = [f"--{gate.replace('_', '-')}." for gate in facts["failed_gates"]]
-    lines += [f"Gate failed: {reason}" for reason in facts["reasons"] or flags]
+    lines += [f"Gate failed: {in_flags(reason)}" for reason in facts["reasons"] or flags]
+    lines += [f"Note: {in_flags(note)}" for note in facts["notes"]]
     lines += [f"Wrote {path}" for path in facts["outputs"]]
     if not facts["outputs"]:
         lines.append("Nothing new; nothing was written.")

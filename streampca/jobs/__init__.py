@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from streampca.jobs.merge_job import merge
     from streampca.jobs.monitor_job import monitor
     from streampca.jobs.project_job import project
+    from streampca.jobs.readable_job import readable
     from streampca.jobs.reconstruct_job import reconstruct
     from streampca.jobs.report_job import report
     from streampca.jobs.result import Result
@@ -29,6 +30,7 @@ __all__ = [
     "merge",
     "monitor",
     "project",
+    "readable",
     "reconstruct",
     "report",
     "run",

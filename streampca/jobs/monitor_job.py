@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-import logging
 from dataclasses import replace
 from typing import Any, Unpack
 
 from streampca.errors import InputError
+from streampca.fitted import record
 from streampca.fitted.checking import Checker
 from streampca.jobs import inputs, scoring
-from streampca.jobs.monitor_run import Run
+from streampca.jobs.monitor_run import Run, as_it_stands, line_without_rows
 from streampca.jobs.result import Result
-from streampca.jobs.settings import MonitorKeywords, split, with_keywords
+from streampca.jobs.settings import MonitorKeywords, Settings, split, with_keywords
 from streampca.location import PathLike
 from streampca.monitoring import intake, learning
 from streampca.monitoring.adoption import adopted
 from streampca.monitoring.folder import Folder, claimed
 from streampca.monitoring.ledger import STEPS_KEPT, Ledger
+from streampca.sources.failures import Unreadable
 from streampca.storage.lease import Lease
 
-log = logging.getLogger("streampca")
+_NOTHING_TO_ACCEPT = "The last rows that were judged passed, so there is nothing to accept."
 
 
 @with_keywords
@@ -38,7 +39,8 @@ def monitor(source: Any, out: PathLike, **keywords: Unpack[MonitorKeywords]) -> 
     -------
     Result
         Its `rows` are those that were judged. `passed` says whether the gates held, and `reasons`
-        why not. Without new rows, it has the verdict of the last run.
+        why not. `notes` are warnings that failed no gate. Without new rows, it has the verdict of
+        the last run.
 
     Examples
     --------
@@ -56,14 +58,7 @@ def monitor(source: Any, out: PathLike, **keywords: Unpack[MonitorKeywords]) -> 
     if settings.accept and settings.revert:
         raise InputError("Give `accept` or `revert`, not both.")
     place = inputs.place(out, source, settings)
-    request = intake.Request(
-        source,
-        given,
-        settings.variable,
-        settings.unwritten,
-        settings.storage_options,
-        settings.span,
-    )
+    request = request_for(source, given, settings)
     with inputs.machine_for(settings) as machine:
         if settings.dry_run:
             folder = Folder(place, Lease(), settings.storage_options)
@@ -74,19 +69,39 @@ def monitor(source: Any, out: PathLike, **keywords: Unpack[MonitorKeywords]) -> 
             if ledger is not None and not folder.is_published(ledger):
                 written = folder.publish(ledger)
             if settings.revert:
-                # If the last run was a revert that was killed, this one has just finished it.
-                is_retry = ledger is not None and written and ledger.line is None and ledger.run > 1
-                return (
-                    _as_it_stands(ledger, folder, written) if is_retry else _revert(ledger, folder)
-                )
-            result = Run(request, settings, folder, machine, ledger).result()
-            return result or _as_it_stands(ledger, folder, written)
+                # If the last run was a revert that was killed, publishing has just finished it.
+                if ledger is None or not (written and ledger.is_after_revert):
+                    ledger = _revert(ledger, folder)
+                    written = folder.publish(ledger)
+                return as_it_stands(ledger, folder, ledger.last_line["notes"], written)
+            if settings.accept and ledger is not None and not ledger.last_failures():
+                return as_it_stands(ledger, folder, [_NOTHING_TO_ACCEPT], written)
+            try:
+                result = Run(request, settings, folder, machine, ledger).result()
+            except Unreadable:
+                if len(request.items) == 1:
+                    raise
+                # Damage in the middle of a file is too rare to look for on every night.
+                wary = replace(request, is_wary=True)
+                result = Run(wary, settings, folder, machine, ledger).result()
+            return replace(result, outputs=result.outputs or written)
+
+
+def request_for(source: Any, given: dict[str, Any], settings: Settings) -> intake.Request:
+    return intake.Request(
+        source,
+        given,
+        settings.variable,
+        settings.unwritten,
+        settings.storage_options,
+        settings.span,
+    )
 
 
 def _planned(request: intake.Request, folder: Folder, checker: Checker) -> Result:
     ledger = folder.ledger()
     fit = folder.model(ledger.model) if ledger else None
-    found = intake.take(request, ledger, fit, checker, again=())
+    found = intake.take(request, ledger, fit, checker)
     if found.arrivals is None:
         return Result("monitor", 0)
     rows, k = found.arrivals.rows, 1 if fit is None else len(fit.model.variances)
@@ -94,15 +109,7 @@ def _planned(request: intake.Request, folder: Folder, checker: Checker) -> Resul
     return Result("monitor", rows.shape[0], plan=plan | {"batches": len(found.arrivals.spans)})
 
 
-def _as_it_stands(ledger: Ledger | None, folder: Folder, written: tuple[str, ...]) -> Result:
-    """With the last run's verdict, since a retry must not turn a failed gate green."""
-    assert ledger is not None
-    fit = folder.model(ledger.model)
-    verdict = {"failed_gates": ledger.failed, "reasons": ledger.reasons}
-    return Result.of("monitor", 0, fit, outputs=written, **verdict)
-
-
-def _revert(ledger: Ledger | None, folder: Folder) -> Result:
+def _revert(ledger: Ledger | None, folder: Folder) -> Ledger:
     if ledger is None or not ledger.steps:
         raise InputError(
             f"{folder.place} has no earlier model to go back to. It keeps those from before the "
@@ -115,7 +122,12 @@ def _revert(ledger: Ledger | None, folder: Folder) -> Result:
         fit = replace(rebuilt, limits=fit.limits)
     run = ledger.run + 1
     folder.keep_model(fit, run)
-    before = replace(before, run=run, model=run, line=None).with_model_id(fit.model.id)
+    n_rows = sum(record.size(batch.record) for batch in ledger.batches if batch.run == step.run)
+    note = (
+        f"Went back to the model from before run {step.run}, whose {n_rows:,} rows stay out until "
+        "they are corrected."
+    )
+    line = line_without_rows(run, [note], reverted_run=step.run)
+    before = replace(before, run=run, model=run, line=line).with_model_id(fit.model.id)
     folder.commit(before)
-    log.info("Went back to the model from before run %d, whose rows stay out.", step.run)
-    return Result.of("monitor", 0, fit, outputs=folder.publish(before))
+    return before

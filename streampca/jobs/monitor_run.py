@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import json
-import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
@@ -40,8 +39,6 @@ from streampca.storage.files import replacing
 from streampca.storage.outputs import ERRORS, FLAGGED, MONITORING, SCORES, Outputs, claim
 from streampca.version import __version__
 
-log = logging.getLogger("streampca")
-
 MAX_FLAGGED = 0.1
 # The report of many failed batches gives the reasons of the first few.
 _MOST_REASONS = 12
@@ -57,6 +54,7 @@ class _Outcome:
     summaries: dict[int, str]  # Of the batches that are learned.
     is_learned: np.ndarray  # For each row.
     norm: Norm
+    notes: list[str]
     shift: float | None = None  # The drift.
     fit: Fit | None = None  # The next model, if it is not made from the present one.
 
@@ -81,43 +79,33 @@ class Run:
             settings.max_error,
         )
 
-    def result(self) -> Result | None:
-        """None if there was nothing to judge."""
-        ledger, fit, accepted = self.ledger, None, []
-        if ledger is not None:
-            accepted = ledger.last_failures() if self.settings.accept else []
-            fit = self.folder.model(ledger.model)
-            if self.settings.accept and not accepted:
-                log.warning("The last rows passed, so there is nothing to accept.")
-        found = intake.take(self.request, ledger, fit, self.checker, accepted)
-        if found.arrivals is None and accepted:
-            raise InputError("The rows that failed are gone, so they cannot be the new baseline.")
+    def result(self) -> Result:
+        ledger = self.ledger
+        fit = None if ledger is None else self.folder.model(ledger.model)
+        found = intake.take(self.request, ledger, fit, self.checker, self.settings.accept)
         if found.arrivals is None:
-            return self._without_rows(found, fit)
-        if found.replaced and not accepted:
-            n_rows = sum(record.size(batch.record) for batch in found.replaced)
-            log.warning(
-                "%s rows have changed. They are judged again, in place of the old.", f"{n_rows:,}"
-            )
-
+            return self._without_rows(found)
         with self._latest() as outputs:
             if ledger is None or fit is None:
                 assert found.options is not None
                 outcome = self._first(found.arrivals, found.options, outputs)
-            elif accepted:
+            elif self.settings.accept:
                 outcome = self._first(found.arrivals, self._options(ledger.norm, fit), outputs)
             else:
                 fit, norm = self._as_asked(fit, ledger.norm)
                 outcome = self._night(found, fit, norm, outputs)
             after, fit = self._after(found, outcome, fit)
-            content = self._report(outcome, after, outputs)
+            notes = _at_most([*found.notes, *outcome.notes])
+            content = self._report(outcome, after, notes, outputs)
             written = outputs.commit()
         self.folder.keep_report(self.number)
         after = replace(after, line=_line(self.number, content, outcome, found, fit))
         self.folder.commit(after)
         counts = outcome.scored.counts | {"rows_fitted": int(outcome.is_learned.sum())}
         written += self.folder.publish(after)
-        return Result.of("monitor", content["rows"], fit, content, outputs=written, **counts)
+        return Result.of(
+            "monitor", content["rows"], fit, content, notes=notes, outputs=written, **counts
+        )
 
     @contextmanager
     def _latest(self) -> Iterator[Outputs]:
@@ -176,14 +164,18 @@ class Run:
         failures = [] if is_accepted else gates.too_many_far(screened, self.gates)
         norm = Norm(self.number, options, **learning.usual_shares(screened, batches))
         norm = calibration.with_judged(norm, *held_out, confidence)
-        return _Outcome(evidence, scored, failures, summaries, screened.is_sound, norm, fit=fit)
+        notes = [] if failures else gates.far_rows(screened, batches)
+        is_learned = screened.is_sound
+        return _Outcome(evidence, scored, failures, summaries, is_learned, norm, notes, fit=fit)
 
     def _night(self, found: Intake, fit: Fit, norm: Norm, outputs: Outputs) -> _Outcome:
         assert found.arrivals is not None
         limits = fit.control_limits()
         scored, evidence = self._judge(found.arrivals, fit, limits, outputs)
-        drifts, norm, shift = drift.drifts(evidence, norm, self.gates)
-        failures = [*self._copies(found), *gates.failures(evidence, norm, self.gates), *drifts]
+        drifted = drift.measure(evidence, norm, self.gates)
+        norm = replace(norm, means=drifted.means)
+        failures = [*self._copies(found), *gates.failures(evidence, norm, self.gates)]
+        failures += drifted.failures
         passed = sorted(set(range(len(found.arrivals.spans))) - {each.batch for each in failures})
         is_learned = np.zeros(len(evidence.errors), bool)
         for span in map(evidence.span, passed):
@@ -195,7 +187,15 @@ class Run:
         if norm.presence is None and passed:
             norm = replace(norm, **learning.usual_shares(evidence, passed))
         summaries = self._summaries(evidence, passed, fit)
-        return _Outcome(evidence, scored, failures, summaries, is_learned, norm, shift)
+        notes = [
+            *_changed_rows(found),
+            *gates.few_rows(found.arrivals, self.ledger.sizes if self.ledger else ()),
+            *gates.far_rows(evidence, passed),
+            *(note for batch, note in drifted.notes.items() if batch in passed),
+        ]
+        return _Outcome(
+            evidence, scored, failures, summaries, is_learned, norm, notes, drifted.shift
+        )
 
     def _judge(
         self, arrivals: Arrivals, fit: Fit, limits: Limits, outputs: Outputs
@@ -306,7 +306,9 @@ class Run:
             batches.insert(at, batch)
         return tuple(batches)
 
-    def _report(self, outcome: _Outcome, after: Ledger, outputs: Outputs) -> dict[str, Any]:
+    def _report(
+        self, outcome: _Outcome, after: Ledger, notes: Sequence[str], outputs: Outputs
+    ) -> dict[str, Any]:
         evidence, scored = outcome.evidence, outcome.scored
         fit, limits, rows = evidence.fit, evidence.limits, evidence.arrivals.rows
         assert scored.statistics is not None
@@ -314,6 +316,7 @@ class Run:
         content = numbers.build(fit, rows, scored.statistics, limits, counts, {}, is_first)
         verdict = {"failed": list(after.failed), "reasons": list(after.reasons)}
         content["gates"] = asdict(self.gates) | verdict
+        content["notes"] = list(notes)
         content["rows_learned"] = int(outcome.is_learned.sum())
         with replacing(outputs.file(FLAGGED)) as file:
             flagged.write(file, evidence, outcome.is_learned)
@@ -321,28 +324,49 @@ class Run:
         scored.finish()
         return content
 
-    def _without_rows(self, found: Intake, fit: Fit | None) -> Result | None:
+    def _without_rows(self, found: Intake) -> Result:
         """What was found of the files is kept, so that they are not looked at again."""
         ledger = self.ledger
-        assert ledger is not None and fit is not None
-        after = replace(ledger, batches=(*found.standing, *found.replaced), seals=found.seals)
+        assert ledger is not None
+        after = replace(ledger, batches=tuple(found.standing), seals=found.seals)
         if found.replaced:  # They have been cut off. Their seals must not vouch for them.
-            after = replace(ledger, seals={})
+            bad = {name: seal for name, seal in found.seals.items() if intake.is_bad(seal)}
+            after = replace(ledger, seals=bad)
         if not found.unreadable:
             if (after.batches, after.seals) != (ledger.batches, ledger.seals):
                 self.folder.commit(after)
-            return None
-        verdict = {"failed_gates": ("unreadable",), "reasons": _at_most(found.unreadable)}
-        counts = dict.fromkeys(("rows", "skipped_rows", "flagged_rows", "rows_learned"), 0)
-        line = json.dumps(_stamp(self.number) | counts | {"passed": False} | verdict)
-        after = replace(
-            after, run=self.number, line=line, failed=("unreadable",), reasons=verdict["reasons"]
+            return as_it_stands(after, self.folder, found.notes, ())
+        failed, reasons = ("unreadable",), _at_most(found.unreadable)
+        line = line_without_rows(
+            self.number, found.notes, passed=False, failed_gates=failed, reasons=reasons
         )
+        after = replace(after, run=self.number, line=line, failed=failed, reasons=reasons)
         self.folder.commit(after)
-        return Result.of("monitor", 0, fit, outputs=self.folder.publish(after), **verdict)
+        return as_it_stands(after, self.folder, found.notes, self.folder.publish(after))
 
 
-def _at_most(reasons: list[str]) -> tuple[str, ...]:
+def as_it_stands(
+    ledger: Ledger, folder: Folder, notes: Sequence[str], written: tuple[str, ...]
+) -> Result:
+    """With the last run's verdict, since a retry must not turn a failed gate green."""
+    verdict = {"failed_gates": ledger.failed, "reasons": ledger.reasons, "notes": _at_most(notes)}
+    return Result.of("monitor", 0, folder.model(ledger.model), outputs=written, **verdict)
+
+
+def _changed_rows(found: Intake) -> list[str]:
+    n_rows = sum(record.size(batch.record) for batch in found.replaced)
+    note = f"{n_rows:,} rows have changed, and were judged again in place of the old."
+    return [note] if n_rows else []
+
+
+def line_without_rows(run: int, notes: Sequence[str], **facts: Any) -> str:
+    """For history.jsonl."""
+    counts = dict.fromkeys(("rows", "skipped_rows", "flagged_rows", "rows_learned"), 0)
+    verdict = {"passed": True, "failed_gates": [], "reasons": [], "notes": _at_most(notes)}
+    return json.dumps(_stamp(run) | counts | verdict | facts)
+
+
+def _at_most(reasons: Sequence[str]) -> tuple[str, ...]:
     more = len(reasons) - _MOST_REASONS
     return (*reasons[:_MOST_REASONS], f"And {more:,} more.") if more > 1 else tuple(reasons)
 
@@ -364,6 +388,7 @@ def _line(run: int, report: dict[str, Any], outcome: _Outcome, found: Intake, fi
         "passed": not report["gates"]["failed"],
         "failed_gates": report["gates"]["failed"],
         "reasons": report["gates"]["reasons"],
+        "notes": report["notes"],
         "is_baseline": outcome.fit is not None,
         "rows_judged_again": sum(record.size(batch.record) for batch in found.replaced),
         "first_time": first,

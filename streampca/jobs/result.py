@@ -25,12 +25,14 @@ class Result:
         Rows that were read, and left out as missing or for their gaps.
     absent_chunks : int
         Chunks that are not stored, and were read as the fill value.
-    features, components, variance_kept, solver, model_id
+    features, features_used, components, variance_kept, solver, model_id
         Of the model; `variance_kept` is a share of the training data's. None in a dry run.
     mean_error, flagged_rows, failed_gates, report
         From the report, if the job made one. `report` is the content of report.json.
     reasons : tuple of str
         From `monitor`, a line for each failure: what happened, when, and what is to blame.
+    notes : tuple of str
+        From `monitor`, a line for each thing worth knowing that failed no gate.
     outputs : tuple of str
         The paths written; none if all was up to date.
     plan : dict or None
@@ -52,6 +54,7 @@ class Result:
     rows_skipped: int = 0
     absent_chunks: int = 0
     features: int | None = None
+    features_used: int | None = None
     components: int | None = None
     variance_kept: float | None = None
     solver: str | None = None
@@ -60,6 +63,7 @@ class Result:
     flagged_rows: int | None = None
     failed_gates: tuple[str, ...] = ()
     reasons: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
     outputs: tuple[str, ...] = ()
     plan: dict[str, Any] | None = None
     report: dict[str, Any] | None = field(default=None, repr=False)
@@ -80,6 +84,7 @@ class Result:
             job,
             rows,
             features=fit.layout.features.size,
+            features_used=int(fit.model.mask.sum()),
             components=len(fit.model.variances),
             variance_kept=float(fit.model.variance_ratios.sum()),
             solver=fit.solver,

@@ -172,6 +172,7 @@ _KEYWORDS: dict[str, Any] = {
     "reconstruct": ReconstructKeywords,
     "report": ReportKeywords,
     "monitor": MonitorKeywords,
+    "readable": ProjectKeywords,
     "info": InfoKeywords,
 }
 TAKES: dict[str, tuple[str, ...]] = {"demo": ()} | {

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 from dataclasses import replace
 
 import numpy as np
@@ -15,12 +16,20 @@ from streampca.monitoring.ledger import Batch, Ledger, Norm
 from streampca.storage import model_file
 from streampca.storage.outputs import MODEL, REPORT
 
+log = logging.getLogger("streampca")
+
 
 def adopted(folder: Folder) -> Ledger | None:
     """The model's rows become one batch, and those that were set aside become failed ones."""
     if (folder.place / MODEL).version() is None:
         return None
     stored = model_file.load(folder.place / MODEL)
+    if stored.record is None:
+        log.warning(
+            "%s does not say which rows it was fitted on, so all rows count as new. "
+            "Any that it has already will count twice.",
+            folder.place / MODEL,
+        )
     fit = _as_monitors_have_it(stored)
     folder.keep_model(fit, 0)
     learned = Batch(stored.record or (), 0, (), True, folder.keep_summary(fit.summary, 0, 0))

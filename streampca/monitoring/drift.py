@@ -7,15 +7,17 @@ batch's mean is measured along the baseline's components, and in what they leave
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from streampca.fitted.fit import Fit
+from streampca.fitted.limits import FAR
 from streampca.monitoring.gates import Evidence, Failure, Gates
 from streampca.monitoring.ledger import Baseline, Norm
 
-# Batches in a row that must be off in the same way. One or two are an event, for the other gates.
+# Batches in a row that must be off in the same way. One or two may be an event that passes,
+# and fail only if they are far out.
 _SUSTAINED = 3
 # Means that are kept, to know how they vary from one batch to the next.
 _MEANS_KEPT = 20
@@ -35,11 +37,16 @@ def baseline_of(fit: Fit) -> Baseline:
     return Baseline(model, np.sqrt(model.error_inflation * np.maximum(residual, least)))
 
 
-def drifts(
-    evidence: Evidence, norm: Norm, gates: Gates
-) -> tuple[list[Failure], Norm, float | None]:
-    """The failures, the norm with these batches' means, and the last batch's largest shift."""
-    failures, means, largest = [], norm.means, None
+@dataclass(frozen=True)
+class Drift:
+    failures: list[Failure]
+    notes: dict[int, str]  # For each batch that is off, but not yet for long.
+    means: tuple[np.ndarray, ...]  # The norm's, with those of these batches.
+    shift: float | None  # The last batch's largest.
+
+
+def measure(evidence: Evidence, norm: Norm, gates: Gates) -> Drift:
+    failures, notes, means, largest = [], {}, norm.means, None
     for batch, is_late in enumerate(evidence.arrivals.are_late):
         mean = None if is_late else evidence.mean(batch)
         if mean is None:
@@ -48,12 +55,18 @@ def drifts(
         if norm.baseline is None or len(means) < _SUSTAINED:
             continue
         shifts = _shifts(norm.baseline, means)
-        largest = float(np.abs(shifts[-1]).max())
-        is_off = _is_off(shifts, len(norm.baseline.model.variances), gates.max_drift)
-        if is_off.any():
-            reason = _reason(evidence, batch, norm.baseline, shifts[-1] * is_off, gates)
+        shift, latest = shifts[-1], shifts[-_SUSTAINED:]
+        largest = float(np.abs(shift).max())
+        bound = _bound(shifts, len(norm.baseline.model.variances), gates.max_drift)
+        is_sustained = (latest > bound).all(axis=0) | (latest < -bound).all(axis=0)
+        fails, is_off = is_sustained | (np.abs(shift) > FAR * bound), np.abs(shift) > bound
+        if fails.any():
+            reason = _in_words(evidence, batch, norm.baseline, shift * fails, gates)
             failures.append(Failure(batch, "max_drift", reason))
-    return failures, replace(norm, means=means), largest
+        elif is_off.any():
+            words = _in_words(evidence, batch, norm.baseline, shift * is_off, gates)
+            notes[batch] = f"{words} It fails if it stays so for {_SUSTAINED} batches."
+    return Drift(failures, notes, means, largest)
 
 
 def _shifts(baseline: Baseline, means: Sequence[np.ndarray]) -> np.ndarray:
@@ -66,22 +79,22 @@ def _shifts(baseline: Baseline, means: Sequence[np.ndarray]) -> np.ndarray:
     return np.hstack([scores * model.inverse_deviations, residuals])
 
 
-def _is_off(shifts: np.ndarray, n_scores: int, allowed: float) -> np.ndarray:
+def _bound(shifts: np.ndarray, n_scores: int, allowed: float) -> np.ndarray:
+    """The largest shift that is not off, for each score and each residual."""
     # Steps from one batch to the next show the noise of a mean, and hardly any of a slow drift.
     noise = _DEVIATION_PER_STEP * np.median(np.abs(np.diff(shifts, axis=0)), axis=0)
     for kind in (noise[:n_scores], noise[n_scores:]):  # A few steps may be small by chance.
         np.maximum(kind, np.median(kind), out=kind)
-    bound, latest = np.maximum(allowed, _NOISE_FACTOR * noise), shifts[-_SUSTAINED:]
-    return (latest > bound).all(axis=0) | (latest < -bound).all(axis=0)
+    return np.maximum(allowed, _NOISE_FACTOR * noise)
 
 
-def _reason(
+def _in_words(
     evidence: Evidence, batch: int, baseline: Baseline, shift: np.ndarray, gates: Gates
 ) -> str:
     model, k = baseline.model, len(baseline.model.variances)
     blame = shift[:k] ** 2 @ model.in_use(model.components) ** 2 + shift[k:] ** 2
     return (
         f"The mean has drifted from the baseline by {np.abs(shift).max():.1f} standard deviations, "
-        f"over the {gates.max_drift:g} allowed, for {_SUSTAINED} batches or more, last "
-        f"{evidence.during(batch)}. {evidence.to_blame(blame)}"
+        f"over the {gates.max_drift:g} allowed, {evidence.during(batch)}. "
+        + evidence.to_blame(blame)
     )

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import statistics
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -18,13 +19,13 @@ from streampca.report.watching import Tally, Watched
 
 # In a batch of few rows, flagged ones fail it only if chance gives as many less often than this.
 _BY_CHANCE = 1e-3
-# A feature is dead or frozen if it has under this share of its usual values, or of their changes.
+# A feature is dead, or a night short, with under this share of the usual values.
 _OF_THE_USUAL = 0.5
-# Only one that changes in this share of rows counts as frozen for part of a batch. Others, such
-# as rain, may rest for hours...
-_ALWAYS_CHANGING = 0.9
-# ...and must lack all of at least this many changes. The first kind must lack the second number.
-_CHANGES_EXPECTED, _FEWEST_MISSED = 50, 8
+# A feature that changes in this share of rows is frozen if it lacks some of its changes. Others,
+# such as rain, may rest for hours, and must lack all of at least the second number.
+_ALWAYS_CHANGING, _CHANGES_EXPECTED = 0.9, 50
+# "Some" is over this share of them, this many times its usual repeats, and this many at least.
+_MISSED_SHARE, _MISSED_PER_REPEAT, _FEWEST_MISSED = 0.1, 5, 8
 # Features are named if they have this share of the first one's blame, up to the second number.
 _COMPARABLE_BLAME, _NAMED = 1 / 3, 3
 
@@ -89,7 +90,12 @@ class Evidence:
         (part, row), (last_part, last_row) = rows.locate(first), rows.locate(last)
         name, last_name = part.source.name, last_part.source.name
         if times := rows.samples.times([first, last]):
-            return f"from {times[0]} to {times[1]} in {name}"
+            if first == last:
+                return f"at {times[0]} in {name}"
+            files = name if name == last_name else f"{name} to {last_name}"
+            return f"from {times[0]} to {times[1]} in {files}"
+        if first == last:
+            return f"in row {row:,} of {name}"
         if name == last_name:
             return f"in rows {row:,} to {last_row:,} of {name}"
         return f"from row {row:,} of {name} to row {last_row:,} of {last_name}"
@@ -138,6 +144,28 @@ def too_many_far(evidence: Evidence, gates: Gates) -> list[Failure]:
         f"{evidence.when(*np.flatnonzero(is_far)[[0, -1]])}. {evidence.to_blame(blame)}"
     )
     return [Failure(batch, "max_flagged", reason) for batch in batches]
+
+
+def far_rows(evidence: Evidence, passed: Sequence[int]) -> list[str]:
+    """A note on those in batches that passed. They do the model no harm, so no gate is theirs."""
+    is_far = np.zeros(len(evidence.excess), bool)
+    for span in map(evidence.span, passed):
+        is_far[span] = evidence.excess[span] > FAR
+    if not is_far.any():
+        return []
+    prime_suspects = np.concatenate(evidence.watched.suspects)[:, 0]
+    blame = np.bincount(prime_suspects[is_far[evidence.excess > 1]])
+    count = "1 row is" if is_far.sum() == 1 else f"{is_far.sum():,} rows are"
+    when = evidence.when(*np.flatnonzero(is_far)[[0, -1]])
+    return [f"{count} far out and not learned, {when}. {evidence.to_blame(blame)}"]
+
+
+def few_rows(arrivals: Arrivals, sizes: Sequence[int]) -> list[str]:
+    """A note on a short night. Runs need not be evenly spaced, so that is no failure."""
+    usual = statistics.median_low(sizes) if len(sizes) > 1 else 0
+    if not 0 < arrivals.n_on_time < _OF_THE_USUAL * usual:
+        return []
+    return [f"Only {arrivals.n_on_time:,} new rows have come, where {usual:,} are usual."]
 
 
 def _flagged(evidence: Evidence, span: slice, batches: list[int], gates: Gates) -> str | None:
@@ -216,10 +244,11 @@ def _stuck(evidence: Evidence, batch: int, norm: Norm, gates: Gates) -> list[str
 
     liveliness = norm.liveliness
     if liveliness is None:  # All that is known is whether it has ever changed.
-        liveliness = _OF_THE_USUAL * (fit.summary.diagonal > 0)[fit.summary.seen]
+        liveliness = 0.5 * (fit.summary.diagonal > 0)[fit.summary.seen]
     expected = liveliness * tally.pairs
-    has_paused = (tally.changes < _OF_THE_USUAL * expected) & (liveliness >= _ALWAYS_CHANGING)
-    is_frozen = has_paused & (expected - tally.changes >= _FEWEST_MISSED)
+    missed = expected - tally.changes
+    allowed = np.maximum(_MISSED_SHARE, _MISSED_PER_REPEAT * (1 - liveliness)) * expected
+    is_frozen = (liveliness >= _ALWAYS_CHANGING) & (missed > allowed) & (missed >= _FEWEST_MISSED)
     is_frozen |= (tally.changes == 0) & (expected >= _CHANGES_EXPECTED)
     if np.count_nonzero(is_dead | is_frozen) <= gates.max_stuck:
         return []

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
+from typing import Any
 
 import numpy as np
 
@@ -79,6 +81,14 @@ class Ledger:
     line: str | None = None
     failed: tuple[str, ...] = ()
     reasons: tuple[str, ...] = ()
+
+    @property
+    def last_line(self) -> dict[str, Any]:
+        return json.loads(self.line or "{}")
+
+    @property
+    def is_after_revert(self) -> bool:
+        return "reverted_run" in self.last_line
 
     def is_in_model(self, batch: Batch) -> bool:
         return batch.is_learned and batch.run >= self.norm.first_run

@@ -40,6 +40,7 @@ def verdict(report: dict[str, Any]) -> tuple[str, list[str]]:
     """How alarming the report is, and the reasons in plain words, the gravest first."""
     failures = _failed_gates(report["gates"])
     concerns = _concerns(report) if report["skipped_rows"] < report["rows"] else []
+    concerns = report.get("notes", []) + concerns  # A monitor's.
     if failures:
         return "bad", failures + concerns
     if concerns:

@@ -68,32 +68,50 @@ class Watcher:
         watched = Watched((scored.errors,), (t2,), (), {})
         for span in map(slice, cuts, cuts[1:]):
             batch = int(np.searchsorted(self.edges, start + span.start, "right")) - 1
-            tally, suspects = self._of_tile(block[span], scored.scores[span], excess[span])
+            tally, suspects = self._of_tile(block[span], excess[span])
             watched = watched.merge(Watched((), (), (suspects,), {str(batch): tally}))
         return watched
 
-    def _of_tile(
-        self, tile: Block, scores: np.ndarray, excess: np.ndarray
-    ) -> tuple[Tally, np.ndarray]:
+    def _of_tile(self, tile: Block, excess: np.ndarray) -> tuple[Tally, np.ndarray]:
         values = kernels.to_dense(prepare.features(tile, self.scorer.options))
         is_there = ~np.isnan(values)
         are_both = is_there[1:] & is_there[:-1]
         differ = are_both & (values[1:] != values[:-1])
         sound = values[excess <= FAR] - self.scorer.mean
         sums = np.nansum(sound, axis=0) + len(sound) * self.scorer.mean
-        shares = self._shares(tile[excess > 1], scores[excess > 1])
+        suspects, shares = self._suspects(tile[excess > 1])
+        blame = np.bincount(suspects.ravel(), shares.ravel(), values.shape[1]).astype(float)
         counts = (
             each.sum(axis=0, dtype=np.int32).astype(int) for each in (is_there, are_both, differ)
         )
         present, pairs, changes = counts
-        suspects = np.argsort(-shares, axis=1, kind="stable")[:, :SUSPECTS].astype(np.int32)
-        return Tally(present, pairs, changes, sums, shares.sum(axis=0)), suspects
+        return Tally(present, pairs, changes, sums, blame), suspects
 
-    def _shares(self, rows: Block, scores: np.ndarray) -> np.ndarray:
-        """Each feature's part in the error and in T², with each of those against its limit."""
-        components, limits = self.scorer.exact.components, self.limits
-        z = self.scorer.fitted_space(rows)
-        in_error = (z - scores @ components) ** 2 / (limits.squared_error or 1)
-        in_t2 = z * (scores * self.scorer.model.inverse_deviations**2 @ components) / limits.t2
-        parts = in_error + np.maximum(in_t2, 0)
-        return parts / np.maximum(parts.sum(axis=1, keepdims=True), np.finfo(float).tiny)
+    def _suspects(self, rows: Block) -> tuple[np.ndarray, np.ndarray]:
+        """For each row, the features most to blame, and each one's share in the row's excess.
+
+        A fault in one feature also leaves residuals in those that move with it, sometimes larger
+        ones. So the first suspect is the feature whose correction alone would help most, and the
+        next is sought after that correction. This is the reconstruction-based contribution to
+        z'Mz, the sum of the error and T², each over its limit.
+        """
+        model, limits = self.scorer.model, self.limits
+        components = model.in_use(model.components)
+        k, width = components.shape
+        # M = of_error * I + components' diag(of_scores) components
+        of_error = 1 / limits.squared_error if limits.squared_error and k < width else 0.0
+        of_scores = model.inverse_deviations**2 / limits.t2 - of_error
+        diagonal = of_error + of_scores @ components**2
+        inverse = np.divide(1, diagonal, out=np.zeros(width), where=diagonal > 0)
+
+        z, each = self.scorer.fitted_space(rows), np.arange(rows.shape[0])
+        suspects = np.zeros((len(z), min(SUSPECTS, width)), np.int32)
+        gains = np.zeros(suspects.shape)
+        for rank in range(suspects.shape[1]):
+            slopes = of_error * z + (z @ components.T * of_scores) @ components
+            gain = slopes**2 * inverse
+            gain[each[:, None], suspects[:, :rank]] = -1
+            best = gain.argmax(axis=1)
+            suspects[:, rank], gains[:, rank] = best, gain[each, best]
+            z[each, best] -= slopes[each, best] * inverse[best]
+        return suspects, gains / np.maximum(gains.sum(axis=1, keepdims=True), np.finfo(float).tiny)

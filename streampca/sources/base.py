@@ -46,6 +46,8 @@ class Source:
     unusable: dict[int, str] = field(default_factory=dict)  # Columns that are not numbers.
     doubtful: tuple[int, ...] = ()  # Columns that may not be meant as features, such as an id.
     unwritten: str | None = None  # What rows without a stored chunk mean, if there can be any.
+    # Whether to read as gaps: inf, values whose squares near it, and named features that it lacks.
+    is_lenient: bool = False
 
     # How they are best read.
     # For each axis, a chunk's length or the positions where chunks meet. None: any box is cheap.
@@ -129,7 +131,8 @@ class Source:
         """The source as it is now."""
         if self.reopen is None or (self.files is not None and self.files.are_unchanged):
             return self
-        return replace(self.reopen(), coords=self.coords).as_asked(self.unwritten, self.chosen)
+        fresh = replace(self.reopen(), coords=self.coords, is_lenient=self.is_lenient)
+        return fresh.as_asked(self.unwritten, self.chosen)
 
     def as_asked(self, unwritten: str | None, chosen: bool) -> Source:
         """With the user's word on unwritten rows, if there can be any, and on the variable."""

@@ -13,6 +13,10 @@ from streampca.location import redact
 _DAMAGE = re.compile("truncat|corrupt|checksum|crc|magic bytes|cut short|too short", re.IGNORECASE)
 
 
+class Unreadable(InputError):
+    """Stored bytes could not be decoded."""
+
+
 @contextmanager
 def reading(what: str, *, decoding: bool = False) -> Iterator[None]:
     """An outage is not bad input, and passes through.
@@ -29,11 +33,11 @@ def reading(what: str, *, decoding: bool = False) -> Iterator[None]:
         reason = redact(str(error) or type(error).__name__).splitlines()[0][:300]
         if decoding or _DAMAGE.search(reason):
             raise damaged(what, reason) from error
-        raise InputError(
+        raise Unreadable(
             f"{what} cannot be read ({reason}). Check that the library that wrote it can read it "
             "here, with any plug-in that it needs; if not, restore it or write it again."
         ) from error
 
 
 def damaged(what: str, reason: str) -> InputError:
-    return InputError(f"{what} is damaged ({reason}). Restore it or write it again.")
+    return Unreadable(f"{what} is damaged ({reason}). Restore it or write it again.")

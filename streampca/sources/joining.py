@@ -14,6 +14,7 @@ from streampca.sources.alignment import align, completed
 from streampca.sources.axes import Axes
 from streampca.sources.base import LOOM_DIMS, Source
 from streampca.sources.binding import columns_for
+from streampca.sources.labels import ABSENT
 from streampca.sources.part import Part
 from streampca.sources.rows import Rows
 
@@ -100,11 +101,27 @@ def _aligned(
     for part, own in _with_labels(parts):
         if part.source.chosen and features.variable:  # The user has said that this is the one.
             own = replace(own, variable=None)
-        positions = align(own, features, part.source.name, expecting, needed)
+        positions = _positions(part, own, features, expecting, needed)
         features = completed(features, own)
         part = part.with_digest_of(own)
         aligned.append(part if positions is None else replace(part, positions=positions))
     return aligned, features
+
+
+def _positions(
+    part: Part, own: Axes, features: Axes, expecting: str, needed: np.ndarray | None
+) -> np.ndarray | None:
+    """As `align`, but a lenient table may lack some of the columns needed, if not all."""
+    name, source = part.source.name, part.source
+    can_have_gaps = source.is_lenient and source.density is None and part.dtype.kind == "f"
+    if not can_have_gaps or own.names is None or features.names is None:
+        return align(own, features, name, expecting, needed)
+    is_there = np.isin(features.names, own.names)
+    there = np.flatnonzero(is_there) if needed is None else needed[is_there[needed]]
+    positions = align(own, features, name, expecting, there if len(there) else needed)
+    if is_there.all():
+        return positions
+    return np.where(is_there, np.arange(own.size) if positions is None else positions, ABSENT)
 
 
 def _with_labels(parts: Sequence[Part]) -> Iterator[tuple[Part, Axes]]:

@@ -17,6 +17,7 @@ from streampca.sources.base import Box, Source, distinct
 from streampca.sources.checksum import Checksum
 from streampca.sources.digests import OPENING_ROWS, block_digest
 from streampca.sources.formats.arrays import as_block
+from streampca.sources.labels import ABSENT
 from streampca.sources.receipt import Receipt, changed
 from streampca.sources.snapshot import stamp
 from streampca.sources.unwritten import Unwritten
@@ -35,12 +36,11 @@ class Part:
     start: int
     stop: int
     offset: int = 0  # Rows in the sources before this one.
-    # For each feature of the model, the source's own. None if they are in the same order.
+    # For each feature of the model, the source's own or ABSENT. None if they are in the same order.
     positions: np.ndarray | None = None
     label_digest: str | None = None  # Tells if the same values come to be of other features.
     # Given to take one checksum of all these rows, in the order and dtype of this earlier one.
     like: Checksum | None = None
-    skips_absurd: bool = False  # Whether inf, and values whose squares near it, are read as NaN.
 
     @classmethod
     def of(cls, source: Source, sample_axes: Any) -> Part:
@@ -170,7 +170,7 @@ class Part:
             self._sign(block, self.start + rows.start, features.start, receipt)
             receipt.filled += own.filled
             receipt.restamped += (self.source.name,) if own.restamped else ()
-        return self.in_order(_without_absurd(block) if self.skips_absurd else block)
+        return self.in_order(_without_absurd(block) if self.source.is_lenient else block)
 
     def requests(self, rows: slice, features: slice) -> list[Request]:
         """Those that `read` will make."""
@@ -238,7 +238,10 @@ class Part:
         """Whole rows of the source's own features, as rows of the model's."""
         if self.positions is None:
             return block
-        return as_block(kernels.of(block).take_columns(block, self.positions))
+        block = as_block(kernels.of(block).take_columns(block, self.positions))
+        if self.source.is_lenient and ABSENT in self.positions:
+            block[:, self.positions == ABSENT] = np.nan
+        return block
 
     def lazy(self, side: int, cuts: np.ndarray) -> Any:
         """The Dask array of a lazy source as a 2-D one, cut at `cuts` along one side only."""
