@@ -3,13 +3,18 @@
     python pipelines/rolling.py 2027-01.zarr --period 2027-01 --out results --window 12 -k 20
     python pipelines/rolling.py growing.zarr --period 2027-01 --out results --growing
 
-Each period is first reported against the periods before it. Periods are ordered by name, with
-numbers by value. Running a period again replaces its model.
+Each period is first reported against the periods before it. Rows that lie far from the rest of
+their period are not learned. Periods are ordered by name, with numbers by value. Running a period
+again replaces its model.
 """
 
 import argparse
+import json
 import posixpath
 import re
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import fsspec
 
@@ -17,8 +22,8 @@ from streampca import BusyError, InputError, jobs
 
 
 def rolling(config: jobs.Config, period: str, window: int, is_growing: bool) -> bool:
-    """Returns whether the period passed the gates, if the config has any."""
-    source, out = config.source, config.out
+    """Returns whether the period passed the gates."""
+    source, out, merging = config.source, config.out, config.keywords("merge")
     known = [name for name in periods_in(config) if name != period]
     earlier = [name for name in known if natural_key(name) < natural_key(period)]
     span = {}
@@ -27,42 +32,74 @@ def rolling(config: jobs.Config, period: str, window: int, is_growing: bool) -> 
         start = rows_of(earlier[-1], config)[1] if earlier else 0
         span = {"rows": (start, rows_of(later[0], config)[0] if later else None)}
 
-    # The svd solver's models merge at any width.
-    own = f"{out}/periods/{period}.npz"
-    fitted = jobs.fit(source, own, **{"solver": "svd"} | config.keywords("fit") | span)
-    if is_growing:  # Rows that have come since the fit belong to the next period.
-        span = {"rows": (start, start + fitted.rows)}
-    judge = own
-    if earlier:
-        judge = f"{out}/before.npz"
-        jobs.merge(models(earlier[-window:], out), judge, **config.keywords("merge"))
-    report = jobs.report(
-        source, judge, f"{out}/reports/{period}", **config.keywords("report") | span
-    )
+    with scratch_folder(config) as scratch:
+        # A monitor's first run is a fit that leaves out wild rows. One of those in a plain fit
+        # would blind the whole window. The svd solver's models merge at any width.
+        keywords = {"solver": "svd"} | config.keywords("monitor") | span
+        fitted = jobs.monitor(source, scratch, **keywords)
+        models = {name: f"{out}/periods/{name}.npz" for name in known}
+        judge = models[period] = f"{scratch}/model.npz"
+        if is_growing:  # Rows that have come since the fit belong to the next period.
+            span = {"rows": (start, start + fitted.rows)}
+        if earlier:
+            judge = f"{out}/before.npz"
+            jobs.merge([models[name] for name in earlier[-window:]], judge, **merging)
+        keywords = config.keywords("report") | span
+        report = jobs.report(source, judge, f"{out}/reports/{period}", **keywords)
 
-    latest = sorted([*known, period], key=natural_key)[-window:]
-    merged = jobs.merge(models(latest, out), f"{out}/model.npz", **config.keywords("merge"))
+        # The period is kept last, so that a model which does not merge cannot block later ones.
+        latest = sorted(models, key=natural_key)[-window:]
+        merged = jobs.merge([models[name] for name in latest], f"{out}/model.npz", **merging)
+        if is_growing:
+            keep_rows(period, span["rows"], config)
+        jobs.merge(models[period], f"{out}/periods/{period}.npz", **merging)
+
     print(f"{period}: {report.flagged_rows:,} of {report.rows:,} rows are flagged.")
+    for line in (*fitted.reasons, *fitted.notes):
+        print(line)
     print(f"Merged {len(latest)} periods of {merged.rows:,} rows in all.")
-    return report.passed
+    return fitted.passed and report.passed
 
 
-def models(periods: list[str], out: str) -> list[str]:
-    return [f"{out}/periods/{name}.npz" for name in periods]
+def in_out(name: str, config: jobs.Config) -> tuple[fsspec.AbstractFileSystem, str]:
+    """The file system of the local or remote output folder, and the path of a name in it."""
+    options = config.values.get("storage_options", {})
+    options = {} if options.get("anon") or "://" not in config.out else options
+    filesystem, path = fsspec.url_to_fs(f"{config.out}/{name}", **options)
+    filesystem.invalidate_cache()  # Jobs may have written since this process listed.
+    return filesystem, path
+
+
+@contextmanager
+def scratch_folder(config: jobs.Config) -> Iterator[str]:
+    """In the output folder, which a cluster's workers can reach too."""
+    name = f"scratch-{uuid.uuid4().hex}"
+    try:
+        yield f"{config.out}/{name}"
+    finally:
+        filesystem, path = in_out(name, config)
+        with suppress(FileNotFoundError):
+            filesystem.rm(path, recursive=True)
+
+
+def keep_rows(period: str, rows: tuple[int, int], config: jobs.Config) -> None:
+    filesystem, path = in_out(f"periods/{period}.json", config)
+    filesystem.makedirs(posixpath.dirname(path), exist_ok=True)
+    filesystem.write_text(f"{path}.new", json.dumps(rows))
+    filesystem.mv(f"{path}.new", path)  # So that a kill leaves no half of it.
 
 
 def rows_of(period: str, config: jobs.Config) -> list[int]:
     """Where a period's rows start and stop in the growing array."""
-    [model] = models([period], config.out)
-    return jobs.info(model, **config.keywords("info"))["source_rows"]
+    filesystem, path = in_out(f"periods/{period}.json", config)
+    if not filesystem.exists(path):
+        raise InputError(f"The period {period} was not run with --growing. Use another --out.")
+    return json.loads(filesystem.read_text(path))
 
 
 def periods_in(config: jobs.Config) -> list[str]:
-    """Those that have a model in a local or remote folder, the earliest first."""
-    options = config.values.get("storage_options", {})
-    options = {} if options.get("anon") or "://" not in config.out else options
-    filesystem, path = fsspec.url_to_fs(f"{config.out}/periods", **options)
-    filesystem.invalidate_cache()  # Another job may have written since this process listed.
+    """Those that have a model, the earliest first."""
+    filesystem, path = in_out("periods", config)
     try:
         names = [posixpath.basename(entry) for entry in filesystem.ls(path, detail=False)]
     except FileNotFoundError:

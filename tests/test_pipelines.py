@@ -7,11 +7,14 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import zarr
 
 import streampca
 from streampca import jobs
+from streampca.report import page
+from tests.plant import Plant, readings
 from tests.reference import assert_agrees, batch_pca, read, sample, store
 
 X = sample(4000, 16)
@@ -20,6 +23,8 @@ PIPELINES = Path(__file__).parents[1] / "pipelines"
 
 @pytest.fixture
 def script(cli, monkeypatch):
+    monkeypatch.setattr(page, "picture", lambda *_: "")  # Figures would take most of the time.
+
     def run(command):
         name, *words = command.split()
         monkeypatch.setattr(sys, "argv", [name, *words])
@@ -55,6 +60,39 @@ def test_nightly_never_learns_from_rows_that_fail_the_gate(script):
     array[2050:2150] = X[2050:2150]
     assert script(night) == 0
     assert_agrees(streampca.load("out/model.npz"), batch_pca(X))
+
+
+def test_nightly_writes_scores_after_bad_nights(script):
+    night = "nightly.py days/*.parquet --out watch -k 3 --scores s.zarr"
+    plant = Plant("parquet").run_in(1)
+    for _ in range(3):
+        plant.add()
+    plant.file(1).write_bytes(b"")
+    pd.read_parquet(plant.file(2)).drop(columns="s0").to_parquet(plant.file(2))
+    assert script(night) == 3
+    x = plant.healthy()
+    x[7, 1] = np.inf
+    plant.add(x)
+    assert script(night) == 0
+    scores = read("s.zarr", "scores")
+    assert np.flatnonzero(np.isnan(scores[:, 0])).tolist() == [*range(480, 960), 1440 + 7]
+    expected = streampca.load("watch/model.npz").transform(pd.read_parquet(plant.file(3)))
+    np.testing.assert_allclose(scores[960:1440], expected, atol=1e-10)
+
+
+def test_rolling_is_not_blinded_by_a_wild_reading(script, capsys):
+    Path("job.toml").write_text("n_components = 3\nstandardize = true\nmax_flagged = 0.1")
+    periods = [readings(480, seed) for seed in range(3)]
+    periods[1][77, 5] = -9999
+    periods[2][100:200, 5] += 3
+    codes = []
+    for number, x in enumerate(periods):
+        np.save("today.npy", x)
+        codes.append(script(f"rolling.py today.npy --config job.toml --out o --period {number}"))
+    assert codes == [0, 0, 3] and "1 row is far out" in capsys.readouterr().out
+    sound = np.delete(np.vstack(periods[:2]), 480 + 77, 0)
+    assert_agrees(streampca.load("o/before.npz"), batch_pca(sound, standardize=True))
+    assert not list(Path("o").glob("scratch*"))
 
 
 def test_rolling_merges_the_last_periods(script):
