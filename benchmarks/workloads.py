@@ -53,6 +53,7 @@ GRID = Case(Dataset(4000, 64_800, (100, 64_800), layout="grid"), k=20)
 TINY_CHUNKS = Case(Dataset(100_000, 256, (10, 256)), k=16)
 FLAT = Case(Dataset(3000, 100_000, (3000, 2000), "int8", values="flat"), k=10)
 SPIKES = Case(Dataset(6000, 50_000, (100, 50_000), values="spikes"), k=15)
+SQUARE = Case(Dataset(32_000, 32_000, (256, 32_000)), k=20)
 TERABYTE = Case(Dataset(10**9, 256, (32_768, 256), layout="virtual"), k=16)
 
 FIT = Entry(OURS, ours.fit)
@@ -258,6 +259,36 @@ def _jobs() -> list[Workload]:
     ]  # fmt: skip
 
 
+def _many_cores() -> list[Workload]:
+    """Sized for about 16 cores and 100 GB."""
+    run = Entry("streampca run", ours.run_job)
+    near_the_limit = [ACCURATE, time_within(1.2, LIMIT.name)]
+    run_near_its_fit = time_within(2.2, OURS, subject=run.name)
+
+    def four_times(rows: int, features: int, chunk_rows: int, k: int) -> Case:
+        dataset = Dataset(rows // 4, features, (chunk_rows, features), repeats=4)
+        return Case(dataset.scaled(1), k)
+
+    tall, broad = four_times(8_000_000, 256, 32_768, 16), four_times(400_000, 4096, 2048, 256)
+    batches = Case(Dataset(81_920, 4096, (2048, 4096)), 256, "numpy")
+    loop = Entry("float32 loop", plain_numpy.float32_loop)
+    workloads = [
+        Workload("tall", tall, [FIT, LIMIT, DASK32, run], [*near_the_limit, run_near_its_fit]),
+        Workload("memory", replace(TALL, container="numpy"), [FIT, LIMIT, EIGH], near_the_limit),
+        Workload("small-chunks", four_times(8_000_000, 64, 1000, 8), [FIT, LIMIT], near_the_limit),
+        Workload("embed", four_times(2_000_000, 1024, 8192, 64), [FIT, LIMIT, DASK32, run], [
+            *near_the_limit, run_near_its_fit,
+        ]),
+        Workload("broad", broad, [FIT, LIMIT], near_the_limit),
+        Workload("stream", batches, [Entry(OURS, ours.partial_fit), loop], [
+            ACCURATE, faster(1, loop.name),
+        ]),
+        Workload("square", SQUARE, [FIT, RANDOMIZED, run], [ACCURATE, run_near_its_fit]),
+        Workload("spanning", SPANNING, [FIT, LIMIT], near_the_limit),
+    ]  # fmt: skip
+    return [replace(each, name=f"many-cores/{each.name}", by_default=False) for each in workloads]
+
+
 def _small() -> list[Workload]:
     def case(rows: int, features: int) -> Case:
         return Case(Dataset(rows, features, (rows, features), "float64", layout="npy"), 8, "numpy")
@@ -301,5 +332,6 @@ WORKLOADS = [
     *_sources(),
     *_object_store(),
     *_jobs(),
+    *_many_cores(),
     *_small(),
 ]

@@ -31,8 +31,10 @@ from streampca.storage import model_file
 Data = Any
 
 _OPTIONS = tuple(entry.name for entry in fields(Options))
+# The options that take effect as soon as they are set.
+_AT_ONCE = ("whiten", "rotation", "missing", "missing_values")
 _parameters = attrgetter(*_OPTIONS, "memory")
-_scoring_parameters = attrgetter("whiten", "missing", "memory")
+_scoring_parameters = attrgetter(*_AT_ONCE, "memory")
 
 
 class _NoResultYet(InputError, AttributeError):
@@ -60,16 +62,22 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         "auto" takes the cheapest that keeps the tolerance.
     tol : float or None
         Relative tolerance on singular values: 1e-5 for float32 and narrower, else 1e-8.
-    missing : {"error", "drop", "mean"}
+    missing : {"error", "drop", "mean", "estimate"}
         What scattered NaN means. Features and rows that are all NaN are always left out.
+    missing_values : number or list of numbers
+        Codes that count as NaN.
+    preprocess : list of "total:N", "l2", "log1p" and "sqrt"
+        Steps on each whole row, before `columns`. New data goes through them too.
     sample_axes : int, str or a tuple of them
         The axes of N-d input that index rows. The others are features.
-    columns : indices, a mask or names
-        Use only these features.
-    feature_weights : array or "latitude"
+    columns, exclude : indices, a mask, names, or the name of a mask in the data
+        Use only these features, and not those.
+    feature_weights : array, dict by name, "latitude", or the name of weights in the data
         Multiplies the centred features.
     half_life : float or None
         A row's weight halves with this many later rows.
+    rotation : "varimax" or None
+        Rotate the components and the scores.
     memory : str, int or None
         The peak to plan for, such as "2GB". By default, half of the machine's.
     batch_size, copy
@@ -85,15 +93,15 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         How far each variance may be off.
     mean_, var_, scale_, feature_mask_ : arrays of (features,)
     covariance_ : array of (features, features)
-    noise_variance_ : float
+    noise_variance_, missing_share_ : float
     n_components_, n_samples_seen_, n_features_in_ : int
     feature_names_in_ : array of str
     solver_ : str
 
     Notes
     -----
-    `whiten`, `missing` and `memory` take effect as soon as they are set. The other parameters do
-    at the next `fit` or `partial_fit`.
+    `whiten`, `rotation`, `missing`, `missing_values` and `memory` take effect as soon as they are
+    set. The other parameters do at the next `fit` or `partial_fit`.
 
     Examples
     --------
@@ -114,10 +122,14 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         solver: str = "auto",
         tol: float | None = None,
         missing: str = "error",
+        missing_values: Any = None,
+        preprocess: Any = None,
         sample_axes: Any = 0,
         columns: Any = None,
+        exclude: Any = None,
         feature_weights: Any = None,
         half_life: float | None = None,
+        rotation: str | None = None,
         memory: str | int | None = None,
         batch_size: int | None = None,
         copy: bool = True,
@@ -130,10 +142,14 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         self.solver = solver
         self.tol = tol
         self.missing = missing
+        self.missing_values = missing_values
+        self.preprocess = preprocess
         self.sample_axes = sample_axes
         self.columns = columns
+        self.exclude = exclude
         self.feature_weights = feature_weights
         self.half_life = half_life
+        self.rotation = rotation
         self.memory = memory
         self.batch_size = batch_size
         self.copy = copy
@@ -478,12 +494,12 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
     @property
     def components_(self) -> np.ndarray:
         """(components, features), with 0 at features that are masked or not selected."""
-        return self._fit.model.components
+        return self._fit.model.shown.components
 
     @property
     def explained_variance_(self) -> np.ndarray:
         """The variance along each component, largest first."""
-        return self._fit.model.variances
+        return self._fit.model.shown.variances
 
     @property
     def variance_error_(self) -> np.ndarray:
@@ -493,7 +509,7 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
     @property
     def explained_variance_ratio_(self) -> np.ndarray:
         """Each component's share of the total variance."""
-        return self._fit.model.variance_ratios
+        return self.explained_variance_ / (self._fit.model.total_variance or 1.0)
 
     @property
     def singular_values_(self) -> np.ndarray:
@@ -537,6 +553,11 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         return ~np.isnan(self.mean_)
 
     @property
+    def missing_share_(self) -> float:
+        """The share of the fitted values that were gaps."""
+        return self._streaming.fit.summary.missing_share
+
+    @property
     def covariance_(self) -> np.ndarray:
         """The sample covariance in the input's units, if the solver kept all of it."""
         fit = self._streaming.fit
@@ -571,6 +592,7 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
 
     def _adopt(self, state: Streaming) -> Self:
         self._state, self._given = state, _parameters(self)
+        self._in_effect = _scoring_parameters(self)
         return self
 
     def __copy__(self) -> IncrementalPCA:
@@ -585,10 +607,12 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         """The fitted state, under the parameters that take effect as soon as they are set."""
         if not self.__sklearn_is_fitted__():
             raise NotFittedError("This IncrementalPCA is not fitted yet. Call fit or partial_fit.")
-        state, options = self._state, self._state.base.options
-        if (options.whiten, options.missing, state.memory) != _scoring_parameters(self):
-            options = replace(options, whiten=self.whiten, missing=self.missing)
-            self._state = state.with_options(options, self.memory)
+        current = _scoring_parameters(self)
+        if not all(map(is_, self._in_effect, current)):
+            options = replace(
+                self._state.base.options, **dict(zip(_AT_ONCE, current, strict=False))
+            )
+            self._state, self._in_effect = self._state.with_options(options, self.memory), current
             self._given = ()  # So that partial_fit looks at all parameters again.
         return self._state
 

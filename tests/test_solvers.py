@@ -14,8 +14,9 @@ from scipy import sparse
 
 from streampca import AccuracyWarning, IncrementalPCA, InputError, jobs
 from streampca.core.options import Options
+from streampca.core.scatter import Scatter
 from streampca.core.solvers import krylov, svd
-from streampca.core.solvers.covariance import Gram, Scatter
+from streampca.core.solvers.covariance import Gram
 from streampca.core.solvers.svd import Factor, Stack
 from streampca.core.summarize import summarize
 from streampca.core.summary import merge

@@ -106,7 +106,7 @@ def _prepared(scorer: Scorer, block: Block, start: int) -> tuple[Block, Projecti
     projection = Projection(part, np.float64)
     projection.is_complete = scorer.exact.is_complete
     numbers = prepare.selected(scorer.options, start, block.shape[1])
-    block = prepare.features(block, scorer.options, start)
+    block = prepare.features(block, scorer.options, first_column=start)
     if prepare.all_finite(block):
         return block, projection, None
     options = replace(scorer.options, columns=numbers)

@@ -8,7 +8,6 @@ import numpy as np
 
 from streampca.core.model import Model, spread
 from streampca.core.options import Options
-from streampca.core.solvers.covariance import Scatter
 from streampca.core.summary import Summary
 
 # The covariance of more features is over 2 GB, too much to compute for a look at an attribute.
@@ -36,7 +35,9 @@ def per_feature(
 
 def sample_covariance(summary: Summary, options: Options, width: int) -> np.ndarray:
     matrix = None
-    if summary.form is not None and (summary.width <= _WIDEST or isinstance(summary.form, Scatter)):
+    if summary.form is not None and (
+        summary.width <= _WIDEST or summary.form.solver == "covariance"
+    ):
         matrix = summary.form.as_matrix()
     if matrix is None:
         raise AttributeError(

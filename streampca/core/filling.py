@@ -11,6 +11,16 @@ from streampca.core.blocks import Block, tile_rows
 
 
 @dataclass(frozen=True)
+class Filler:
+    """What fills gaps. This one takes each feature's mean, which is NaN if it is masked."""
+
+    means: np.ndarray
+
+    def fill(self, block: Block, gaps: Block) -> Block:
+        return kernels.of(block).fill(block, gaps, np.nan_to_num(self.means))
+
+
+@dataclass(frozen=True)
 class Observed:
     """Mergeable sums over each feature's values that are not NaN."""
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from streampca.core.form import Spectrum
 from streampca.core.options import Options
+from streampca.core.rotation import Rotated, varimax
 from streampca.core.summary import Summary
 
 # A component is flipped only if it points against an earlier one by more than this cosine.
@@ -36,6 +37,7 @@ class Model:
     floor: float  # singular values below this share of the first carry no signal
     center: bool
     whiten: bool
+    rotation: np.ndarray | None = None  # (k, k) orthogonal, applied to the whitened scores
 
     def __post_init__(self) -> None:
         # Scorers keep copies in other layouts, which an edit in place would leave behind.
@@ -68,6 +70,39 @@ class Model:
         )
         return np.divide(1, np.sqrt(self.variances), out=np.zeros(len(signal)), where=signal)
 
+    @cached_property
+    def shown(self) -> Rotated:
+        """The components and variances that users see: the principal ones, unless rotated."""
+        if self.rotation is None:
+            return Rotated(self.components, self.variances)
+        return Rotated.of(self._loadings, self.components, self.rotation)
+
+    @property
+    def _loadings(self) -> np.ndarray:
+        return np.sqrt(self.variances)[:, None] * self.components
+
+    def rotated(self, method: str | None) -> Model:
+        """Components without signal stay as they are."""
+        if method is None:
+            return replace(self, rotation=None)
+        rotation, signal = np.eye(len(self.variances)), self.inverse_deviations > 0
+        if signal.any():
+            rotation[np.ix_(signal, signal)] = varimax(self._loadings[signal])
+        return replace(self, rotation=rotation)
+
+    def to_shown(self, scores: np.ndarray) -> np.ndarray:
+        """From the principal scores to those that users get."""
+        if self.rotation is not None:
+            factors = 1 if self.whiten else np.sqrt(self.shown.variances)
+            return scores @ (self.inverse_deviations[:, None] * self.rotation * factors)
+        return scores * self.inverse_deviations.astype(scores.dtype) if self.whiten else scores
+
+    @property
+    def shown_axes(self) -> np.ndarray:
+        """What a score of 1 stands for, in the space that was fitted."""
+        components, variances = self.shown.components, self.shown.variances
+        return np.sqrt(variances)[:, None] * components if self.whiten else components
+
     @property
     def negligible_error(self) -> float:
         """A squared error that rounding alone could cause."""
@@ -83,6 +118,8 @@ class Model:
         digest = hashlib.sha256(repr((self.center, self.whiten)).encode())
         for array in (self.components, self.variances, self.mean, self.scaling):
             digest.update(np.ascontiguousarray(array).data)
+        if self.rotation is not None:
+            digest.update(np.ascontiguousarray(self.rotation).data)
         return digest.hexdigest()[:16]
 
     def aligned_with(self, earlier: Model) -> Model:
@@ -90,7 +127,8 @@ class Model:
         overlap = self.components @ earlier.components.T
         nearest = overlap[np.arange(len(overlap)), np.abs(overlap).argmax(axis=1)]
         signs = np.where(nearest < _OPPOSED, -1.0, 1.0)
-        return replace(self, components=signs[:, None] * self.components)
+        rotation = None if self.rotation is None else signs[:, None] * self.rotation
+        return replace(self, components=signs[:, None] * self.components, rotation=rotation)
 
 
 def build(summary: Summary, spectrum: Spectrum, width: int, options: Options) -> Model:
@@ -120,7 +158,7 @@ def build(summary: Summary, spectrum: Spectrum, width: int, options: Options) ->
         floor=options.tolerance(summary.fits_float32)[1],
         center=bool(options.center),
         whiten=bool(options.whiten),
-    )
+    ).rotated(options.rotation)
 
 
 def _error_inflation(

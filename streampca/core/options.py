@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from streampca.core.steps import checked_codes, checked_steps, count_on_whole_rows
 from streampca.errors import InputError
 
 #: Each is a file in core/solvers.
@@ -33,11 +34,19 @@ class Options:
     standardize: bool = option(False, "Divide each feature by its standard deviation.")
     solver: str = option("auto", "How to decompose.", ("auto", *SOLVERS))
     tol: float | None = option(None, "Relative tolerance on the singular values.")
-    missing: str = option("error", "What scattered NaN means.", ("error", "drop", "mean"))
+    missing: str = option(
+        "error", "What scattered NaN means.", ("error", "drop", "mean", "estimate")
+    )
+    missing_values: Any = option(None, "Codes that mean missing, such as -9999.")
+    preprocess: Any = option(None, "Steps on each row, such as total:1e4,log1p. Also l2 and sqrt.")
     sample_axes: Any = option(0, "Axes or dimension names that index rows, such as 0,1.")
     columns: Any = option(None, "Use only these features: numbers or names, comma-separated.")
-    feature_weights: Any = option(None, "A .npy file of multipliers for the centred features.")
+    exclude: Any = option(None, "Leave out these features, given as for the columns.")
+    feature_weights: Any = option(
+        None, "Multipliers for the centred features: a .npy file, or a name in the data."
+    )
     half_life: float | None = option(None, "Halve a row's weight after this many later rows.")
+    rotation: str | None = option(None, "Rotate the components and the scores.", ("varimax",))
     random_state: int | None = option(0, "Seed of the krylov solver's start.")
 
     def __post_init__(self) -> None:
@@ -53,6 +62,8 @@ class Options:
         if not (seed is None or (isinstance(seed, int | np.integer) and int(seed) >= 0)):
             refuse(self, "random_state", "a whole number from 0")
         check_choices(self)
+        object.__setattr__(self, "preprocess", checked_steps(self.preprocess))
+        object.__setattr__(self, "missing_values", checked_codes(self.missing_values))
 
     @property
     def count(self) -> int | None:
@@ -68,6 +79,16 @@ class Options:
     def wants_leading(self) -> bool:
         """Whether the leading components will do, without the whole spectrum."""
         return self.count is not None or self.share is not None
+
+    @property
+    def needs_all_features(self) -> bool:
+        """Whether those that are not in use count too, as they do in a row's total."""
+        return count_on_whole_rows(self.preprocess) > 0
+
+    @property
+    def allows_column_blocks(self) -> bool:
+        """Whether a value can be prepared without the rest of its row."""
+        return not (self.preprocess or self.missing == "estimate")
 
     def tolerance(self, fits_float32: bool) -> tuple[float, float]:
         """`(tol, floor)` of the promise `|s - s_ref| <= tol * s_ref + floor * s_ref[0]`."""
@@ -101,7 +122,7 @@ DEFAULT_SHARE = 0.95
 #: What rows without a stored chunk can mean.
 UNWRITTEN = ("error", "fill", "skip")
 #: Summaries can be merged or extended only if they agree on these.
-SHAPING = ("center", "standardize", "columns", "feature_weights", "half_life")
+SHAPING = ("preprocess", "center", "standardize", "columns", "feature_weights", "half_life")
 
 
 def refuse(options: Any, name: str, expected: str) -> None:
@@ -112,7 +133,7 @@ def check_choices(options: Any) -> None:
     """Refuse a value that is not among its field's choices, or not a truth value for a switch."""
     for entry in fields(options):
         value, choices = getattr(options, entry.name), entry.metadata["choices"]
-        if choices and value not in choices:
+        if choices and value not in (*choices, entry.default):
             refuse(options, entry.name, "one of " + ", ".join(choices))
         if isinstance(entry.default, bool) and not isinstance(value, bool | np.bool_):
             refuse(options, entry.name, "true or false")

@@ -1,4 +1,4 @@
-"""What a block goes through before any product: selection, weights, gaps and scaling.
+"""What a block goes through before any product: steps, selection, weights, gaps and scaling.
 
 Each rule is written here once. Fitting, streaming and scoring all call it, on blocks of rows and
 on blocks of columns.
@@ -11,26 +11,48 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from streampca.core import kernels
+from streampca.core import kernels, preprocessing
 from streampca.core.blocks import Block
+from streampca.core.filling import Filler
 from streampca.core.options import Options
+from streampca.core.steps import count_on_whole_rows
 from streampca.errors import InputError
 
 
-def features(block: Block, options: Options, first_column: int | None = None) -> Block:
-    """The values to fit or score, from those that were read. A new step on rows goes here.
+def features(
+    block: Block, options: Options, first_row: int = 0, first_column: int | None = None
+) -> Block:
+    """The values to fit or score, from those that were read.
 
-    `first_column` is given for a block of columns, and is the number of its first.
+    `first_row` places errors. `first_column` is given for a block of columns.
     """
-    if options.columns is not None:
-        columns = options.columns
-        if first_column is not None:
-            columns = selected(options, first_column, block.shape[1]) - first_column
+    columns, steps = options.columns, options.preprocess or ()
+    if columns is not None and first_column is not None:
+        columns = selected(options, first_column, block.shape[1]) - first_column
+    if options.missing_values:
+        block = preprocessing.without_codes(block, options.missing_values)
+
+    early = count_on_whole_rows(steps)
+    block = _after(steps[:early], block, first_row, None)
+    if columns is not None:
         block = kernels.of(block).take_columns(block, columns)
-    return block
+    return _after(steps[early:], block, first_row, columns)
+
+
+def _after(steps: tuple[str, ...], block: Block, first_row: int, columns: Any) -> Block:
+    try:
+        return preprocessing.with_steps(block, steps) if steps else block
+    except preprocessing.Negative as error:
+        step, value, row, column = error.args
+        raise BadValue(
+            f"has a negative value, {value:g}, at {_place(column, columns)}, where `preprocess` "
+            f"takes {step}. Give the raw values, or if it is a code, give `missing_values`.",
+            first_row + row,
+        ) from None
 
 
 def selected(options: Options, first_column: int, width: int) -> np.ndarray:
@@ -84,8 +106,8 @@ def scaling(
 
 
 def fills_gaps(options: Options) -> bool:
-    """Whether gaps take their feature's mean, which must then be known first."""
-    return options.missing == "mean"
+    """Whether a row with gaps is kept."""
+    return options.missing in ("mean", "estimate")
 
 
 def rows_to_keep(
@@ -102,8 +124,9 @@ def rows_to_keep(
     if options.missing == "error" and has_gaps.any():
         row, column = locate(int(has_gaps.argmax()))
         raise BadValue(
-            f"has NaN at {_place(column, options)}, which has values in other rows. "
-            "`missing='drop'` leaves such rows out; `missing='mean'` fills them in.",
+            f"has NaN at {_place(column, options.columns)}, which has values in other rows. "
+            "Use `missing='estimate'` to fit what was observed, or `missing='drop'` to leave such "
+            "rows out.",
             row,
         )
     return has_values & ~has_gaps
@@ -113,19 +136,20 @@ def rows_to_keep(
 class Complete:
     """What is left of a block once its gaps are seen to."""
 
-    block: Block  # Finite. Masked features are constant.
+    block: Block  # Finite, unless gaps were kept with no filler. Masked features are constant.
     keep: np.ndarray  # For each row that there was, whether it is still there.
     seen: np.ndarray  # False for a masked feature.
-    filled: Block | None  # True where a gap was filled; None if none was.
+    gaps: Block | None  # True where these rows had NaN; None if only at masked features.
+    n_gaps: np.ndarray  # In each of these rows.
 
 
 def without_gaps(
-    block: Block, row_numbers: np.ndarray, options: Options, means: np.ndarray | None
+    block: Block, row_numbers: np.ndarray, options: Options, filler: Filler | None
 ) -> Complete:
-    """`means` has NaN at masked features. If it is not given, this block decides which are."""
+    """The `filler` knows which features are masked. Without one, this block decides."""
     kind, (n_rows, width) = kernels.of(block), block.shape
     gaps = find_gaps(block, row_numbers, options)
-    seen = gaps.sum(axis=0, dtype=np.int32) < n_rows if means is None else ~np.isnan(means)
+    seen = gaps.sum(axis=0, dtype=np.int32) < n_rows if filler is None else ~np.isnan(filler.means)
     n_nan = gaps.sum(axis=1, dtype=np.int32)
     n_gaps = n_nan - (width - seen.sum())
 
@@ -133,11 +157,14 @@ def without_gaps(
         return row_numbers[i], int((kernels.to_dense(gaps[[i]])[0] & seen).argmax())
 
     keep = rows_to_keep(n_gaps, int(seen.sum()), options, locate)
-    if n_nan[keep].any():
-        values = np.zeros(width, block.dtype) if means is None else np.nan_to_num(means)
-        block = kind.fill(block, gaps, values)
-    filled = kind.take_rows(gaps, keep) if n_gaps[keep].any() else None
-    return Complete(block if keep.all() else kind.take_rows(block, keep), keep, seen, filled)
+    if not keep.all():
+        block, gaps = kind.take_rows(block, keep), kind.take_rows(gaps, keep)
+    has_gaps = n_gaps[keep].any()
+    if n_nan[keep].any() and filler is not None:
+        block = filler.fill(block, gaps)
+    elif n_nan[keep].any() and not has_gaps:
+        block = kind.fill(block, gaps, np.zeros(width, block.dtype))
+    return Complete(block, keep, seen, gaps if has_gaps else None, n_gaps[keep])
 
 
 def all_finite(block: Block) -> bool:
@@ -153,7 +180,7 @@ def find_gaps(block: Block, row_numbers: np.ndarray, options: Options) -> Block:
     if infinity is not None:
         row, column = infinity
         raise BadValue(
-            f"has inf at {_place(column, options)}. Replace it with a number or with NaN, "
+            f"has inf at {_place(column, options.columns)}. Replace it with a number or with NaN, "
             "or leave the feature out with `columns`.",
             row_numbers[row],
         )
@@ -171,6 +198,6 @@ class BadValue(InputError):
         return f"{name} {problem.format(row=f'{row:,}')}"
 
 
-def _place(column: int, options: Options) -> str:
-    feature = column if options.columns is None else options.columns[column]
+def _place(column: int, columns: np.ndarray | None) -> str:
+    feature = column if columns is None else columns[column]
     return f"row {{row}}, feature {feature:,}"

@@ -28,6 +28,7 @@ class Scored:
     feature_errors: np.ndarray  # (features in use,) sum of squared residuals
     feature_sums: np.ndarray  # (features in use,) sum of the centred, scaled rows
     is_exact: bool  # False if an error far below its row's squared norm may be lost in rounding.
+    n_gaps: int = 0  # Values that the rows with scores lacked.
 
     @classmethod
     def joined(cls, parts: Sequence[Scored]) -> Scored:
@@ -86,9 +87,7 @@ class Projection:
     def backward(self) -> np.ndarray:
         """Over all features. The mean rides along as one more component, which saves a pass."""
         model = self.model
-        axes: np.ndarray = np.vstack([model.components, model.subtracted], dtype=self.precision)
-        if model.whiten:
-            axes[:-1] *= np.sqrt(model.variances)[:, None]
+        axes: np.ndarray = np.vstack([model.shown_axes, model.subtracted], dtype=self.precision)
         if self.scaling is not None:
             axes[:-1] /= np.where(model.scaling > 0, model.scaling, np.inf)
         return axes

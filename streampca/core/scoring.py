@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 from typing import TypeVar
 
 import numpy as np
 
 from streampca.core import kernels, prepare, threads
 from streampca.core.blocks import Block, fits_float32, tile_rows
+from streampca.core.filling import Filler
+from streampca.core.imputing import Imputer, error_factors
 from streampca.core.model import Model
 from streampca.core.options import Options
 from streampca.core.projection import Projection, Scored
@@ -49,21 +52,22 @@ class Scorer:
 
     def finish(self, scores: np.ndarray, dtype: np.dtype) -> np.ndarray:
         """Raw scores as users get them."""
-        if self.model.whiten:
-            scores = scores * self.model.inverse_deviations.astype(scores.dtype)
-        return scores.astype(score_dtype(dtype), copy=False)
+        return self.model.to_shown(scores).astype(score_dtype(dtype), copy=False)
 
     def score(self, block: Block, start: int = 0) -> Scored:
         """Scores and errors together."""
-        block = prepare.features(block, self.options)
+        block = prepare.features(block, self.options, start)
         with np.errstate(all="ignore"):
             scored = self._score_fast(block)
             if np.isfinite(scored.scores.sum() + scored.errors.sum()):
                 return scored
             complete = self._without_gaps(block, start)
             kept = self._score_exactly(complete.block)
-        scores, errors = among(kept.scores, complete.keep), among(kept.errors, complete.keep)
-        return replace(kept, scores=scores, errors=errors)
+        errors = kept.errors
+        if self.options.missing == "estimate":
+            errors = errors * error_factors(complete.n_gaps, self.model)
+        scores, errors = among(kept.scores, complete.keep), among(errors, complete.keep)
+        return replace(kept, scores=scores, errors=errors, n_gaps=int(complete.n_gaps.sum()))
 
     def errors(self, block: Block, start: int = 0) -> np.ndarray:
         return self.score(block, start).errors
@@ -102,16 +106,16 @@ class Scorer:
         return result
 
     def fitted_space(self, block: Block) -> np.ndarray:
-        """A few rows, centred and scaled in float64, with gaps at the mean."""
+        """A few rows, centred and scaled in float64, with their gaps filled."""
         rows, exact = kernels.to_dense(prepare.features(block, self.options)), self.exact
-        centred = np.where(np.isnan(rows), self.mean, rows) - exact.subtracted
+        centred = self._filler.fill(rows, np.isnan(rows)) - exact.subtracted
         return centred if exact.scaling is None else centred * exact.scaling
 
     def _projection_for(self, block: Block) -> Projection:
         return self._single if kernels.of(block).precision_for(block) is np.float32 else self.exact
 
     def _scores(self, block: Block, start: int) -> np.ndarray:
-        block = prepare.features(block, self.options)
+        block = prepare.features(block, self.options, start)
         kind = kernels.of(block)
         with np.errstate(all="ignore"):
             # NaN and inf spread to the scores, so clean data is never scanned for them.
@@ -119,7 +123,8 @@ class Scorer:
             if np.isfinite(scores.sum()):
                 return scores
             complete = self._without_gaps(block, start)
-            return among(kind.project(complete.block, self.exact), complete.keep)
+            scores = kernels.of(complete.block).project(complete.block, self.exact)
+            return among(scores, complete.keep)
 
     def _score_fast(self, block: Block) -> Scored:
         """The fast way for the block's kind, with any error that it may have blurred done again."""
@@ -142,7 +147,13 @@ class Scorer:
 
     def _without_gaps(self, block: Block, start: int) -> prepare.Complete:
         numbers = np.arange(start, start + block.shape[0])
-        return prepare.without_gaps(block, numbers, self.options, self.mean)
+        return prepare.without_gaps(block, numbers, self.options, self._filler)
+
+    @cached_property
+    def _filler(self) -> Filler:
+        if self.options.missing == "estimate":
+            return Imputer.of(self.model, self.model.in_use, len(self.model.variances))
+        return Filler(self.mean)
 
 
 def in_pieces(

@@ -8,7 +8,7 @@ import numpy as np
 
 from streampca.core import kernels, prepare
 from streampca.core.blocks import Block, fits_float32
-from streampca.core.filling import Observed
+from streampca.core.filling import Filler, Observed
 from streampca.core.options import Options
 from streampca.core.shifting import BIAS, FLOAT32_TOLERANCE, ROUNDING
 from streampca.core.solvers import FLOAT64_BYTES, Method, covariance, svd
@@ -16,6 +16,7 @@ from streampca.core.stream_guard import Guard, is_well_conditioned
 from streampca.core.summarize import summarize
 from streampca.core.summary import Summary, merge
 from streampca.core.threads import allowing
+from streampca.errors import InputError
 
 #: The choices of `solver` that need neither a second pass nor a look ahead.
 SOLVERS = ("auto", "covariance", "svd")
@@ -97,7 +98,7 @@ class Stream:
 
     def _may_wait(self, block: Block) -> bool:
         """Whether a batch cannot fail later: its NaN are exactly the features masked so far."""
-        values, seen = prepare.features(block, self.options), self.folded.seen
+        values, seen = prepare.features(block, self.options, self.n_rows), self.folded.seen
         some_are_masked = 0 < np.count_nonzero(seen) < len(seen)
         if some_are_masked:
             values = kernels.to_dense(values)
@@ -114,15 +115,17 @@ class Stream:
     def _plus(self, summary: Summary, block: Block, weights: np.ndarray | None) -> Summary:
         """By the fastest method whose rounding is harmless: float32, float64, or else a factor."""
         options = self.options
-        means = _means(summary, block, weights, options) if prepare.fills_gaps(options) else None
+        filler = self._filler(summary, block, weights)
 
         def added(earlier: Summary, method: Method) -> Summary:
             with allowing(self.threads):
-                more = summarize(block, summary.n_rows, weights, options, method, means)
+                more = summarize(block, summary.n_rows, weights, options, method, filler)
             return merge(earlier, more, options, in_turn=True).compact(options)
 
         is_exact = self.rank is None and summary.max_rank is None
         is_tall = summary.n_used + block.shape[0] > summary.width
+        if summary.is_pairwise:
+            return added(summary, covariance.Gram())
         if is_exact and (options.solver == "covariance" or (options.solver == "auto" and is_tall)):
             earlier = covariance.as_scatter(summary)
             if self._may_try_float32(earlier, block):
@@ -132,11 +135,27 @@ class Stream:
             trial = added(earlier, covariance.Gram())
             if (
                 options.solver == "covariance"
+                or trial.is_pairwise
                 or self.guard.allows(trial, options)
                 or _is_no_worse(trial, options)
             ):
                 return trial
         return added(summary.as_factor(), svd.Stack(self.rank))
+
+    def _filler(self, summary: Summary, block: Block, weights: np.ndarray | None) -> Filler | None:
+        """The means of all values so far, this batch's included, if it has gaps to fill."""
+        options, n_rows = self.options, block.shape[0]
+        is_truncated = self.rank is not None or summary.max_rank is not None
+        if not (options.missing == "mean" or (options.missing == "estimate" and is_truncated)):
+            return None
+        block = prepare.features(block, options, summary.n_rows)
+        if prepare.all_finite(block):
+            return None
+        batch = Observed.of(block, prepare.row_weights(n_rows, weights, options))
+        means = summary.means_with(batch, n_rows, options)
+        if options.missing == "estimate":
+            _check_no_gaps(block, means, summary)
+        return Filler(means)
 
     def _may_try_float32(self, summary: Summary, block: Block) -> bool:
         options, n_rows = self.options, block.shape[0]
@@ -161,15 +180,16 @@ def _is_no_worse(summary: Summary, options: Options) -> bool:
     return summary.precision == "float32" and is_well_conditioned(summary, options)
 
 
-def _means(
-    summary: Summary, block: Block, sample_weights: np.ndarray | None, options: Options
-) -> np.ndarray | None:
-    """Of all values observed so far, this batch's included. None if it has no gaps to fill."""
-    block, n_rows = prepare.features(block, options), block.shape[0]
-    if prepare.all_finite(block):
-        return None
-    batch = Observed.of(block, prepare.row_weights(n_rows, sample_weights, options))
-    return summary.means_with(batch, n_rows, options)
+def _check_no_gaps(block: Block, means: np.ndarray, summary: Summary) -> None:
+    """For a stream that keeps too little of the scatter to estimate it by pairs."""
+    seen = ~np.isnan(means)
+    n_gaps = np.isnan(kernels.to_dense(block)[:, seen]).sum(axis=1)
+    is_new = summary.form is not None and (seen & ~summary.seen).any()
+    if is_new or ((n_gaps > 0) & (n_gaps < seen.sum())).any():
+        raise InputError(
+            f"With {len(seen):,} features, `missing='estimate'` must read the rows several times, "
+            "and a stream is read once. Fit an array or a file, or use `missing='mean'`."
+        )
 
 
 def _is_moderate(values: np.ndarray) -> bool:

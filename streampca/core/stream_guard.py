@@ -12,8 +12,8 @@ import numpy as np
 
 from streampca.core import accuracy, linalg
 from streampca.core.options import Options
+from streampca.core.scatter import Scatter
 from streampca.core.shifting import ROUNDING
-from streampca.core.solvers.covariance import Scatter
 from streampca.core.summary import Summary
 
 # Rounding must be this many times smaller than the tolerance allows. Equal eigenvalues spread by

@@ -9,8 +9,9 @@ import numpy as np
 
 from streampca.core import kernels, prepare, threads
 from streampca.core.blocks import Block, fits_float32
-from streampca.core.filling import Fills
+from streampca.core.filling import Filler, Fills
 from streampca.core.options import Options
+from streampca.core.pairs import Pairs
 from streampca.core.shifting import BIAS, Sums, rough_mean
 from streampca.core.solvers import Method
 from streampca.core.summary import Summary, merge
@@ -27,19 +28,19 @@ def summarize(
     sample_weights: np.ndarray | None,
     options: Options,
     method: Method,
-    means: np.ndarray | None = None,
+    filler: Filler | None = None,
 ) -> Summary:
-    """`first_row` is the block's place in the data, and `means` are what fills its gaps.
+    """`first_row` is the block's place in the data. Without a `filler`, gaps go by pairs.
 
     A large block is taken in pieces, each with a shift of its own, which idle cores can share.
     """
-    block = prepare.features(block, options)
+    block = prepare.features(block, options, first_row)
     spans = threads.spans(block.shape[0], max(method.piece_rows(block), 1))
 
     def of_piece(span: slice) -> Summary:
         piece = block if len(spans) == 1 else block[span]
         weights = None if sample_weights is None else sample_weights[span]
-        return _summarize_piece(piece, first_row + span.start, weights, options, method, means)
+        return _summarize_piece(piece, first_row + span.start, weights, options, method, filler)
 
     return threads.fold(of_piece, spans, partial(merge, options=options, same_pass=True))
 
@@ -50,7 +51,7 @@ def _summarize_piece(
     sample_weights: np.ndarray | None,
     options: Options,
     method: Method,
-    means: np.ndarray | None,
+    filler: Filler | None,
 ) -> Summary:
     n_rows, width = block.shape
     empty = replace(Summary.empty(width, n_rows), fits_float32=fits_float32(block.dtype))
@@ -64,30 +65,29 @@ def _summarize_piece(
     weights = None if all_weights is None else all_weights[used]
 
     # The sums reveal NaN and inf, so clean data is never scanned for them.
-    sums, seen, fills = (
-        _sums(block, weights, first_row, options, method),
-        np.ones(width, bool),
-        None,
-    )
+    sums = _sums(block, weights, first_row, options, method)
+    seen, fills, sums_of = np.ones(width, bool), None, _sums
     if sums is None and not prepare.all_finite(block):
-        complete = prepare.without_gaps(block, first_row + used, options, means)
+        complete = prepare.without_gaps(block, first_row + used, options, filler)
         block, used, seen = complete.block, used[complete.keep], complete.seen
         if not len(used):
             return replace(Summary.empty(width, n_rows), seen=seen)
         weights = None if all_weights is None else all_weights[used]
-        if complete.filled is not None and means is not None:
-            in_gaps = complete.filled.sum(axis=0) if weights is None else weights @ complete.filled
-            fills = Fills.of(np.where(seen, in_gaps, 0.0), means)
-        sums = _sums(block, weights, first_row, options, method)
+        if complete.gaps is not None and filler is not None:
+            in_gaps = complete.gaps.sum(axis=0) if weights is None else weights @ complete.gaps
+            fills = Fills.of(np.where(seen, in_gaps, 0.0), filler.means)
+        elif complete.gaps is not None:
+            sums_of = _sums_by_pairs
+        sums = sums_of(block, weights, first_row, options, method)
     if sums is None and method.precision == "float32":  # Its range or its digits do not do.
         method = replace(method, precision="float64")  # type: ignore[type-var]
-        sums = _sums(block, weights, first_row, options, method)
+        sums = sums_of(block, weights, first_row, options, method)
     if sums is None:
         problem = "has values from row {row} on whose squares overflow float64. Rescale them."
         raise prepare.BadValue(problem, first_row)
 
     weight = float(len(used) if weights is None else weights.sum())
-    return replace(
+    summary = replace(
         empty,
         weight=weight,
         origin=sums.shift.astype(np.float64),
@@ -103,6 +103,19 @@ def _summarize_piece(
         precision=method.precision,
         fills=fills,
     )
+    return summary.with_pairs(summary.form) if isinstance(summary.form, Pairs) else summary
+
+
+def _sums_by_pairs(
+    block: Block, weights: np.ndarray | None, first_row: int, options: Options, method: Method
+) -> Sums | None:
+    """As `_sums`, for a block that still has its gaps."""
+    with np.errstate(all="ignore"):
+        pairs = Pairs.of_rows(block, weights, method.precision)
+        offset = pairs.offsets.diagonal()
+        sums = Sums(pairs.origin, offset, pairs.diagonal + pairs.weight * offset**2, pairs)
+    underflows = method.precision == "float32" and _underflows(block, sums, options)
+    return sums if np.isfinite(pairs.squares).all() and not underflows else None
 
 
 def _sums(
@@ -136,4 +149,4 @@ def _underflows(block: Block, sums: Sums, options: Options) -> bool:
     if not len(vanishing) or not (rescaled or sums.squares.max() < _SMALL_SQUARE):
         return False
     columns = kernels.to_dense(kernels.of(block).take_columns(block, vanishing))
-    return bool((columns != sums.shift[vanishing]).any())
+    return bool((np.abs(columns - sums.shift[vanishing]) > 0).any())

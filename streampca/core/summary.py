@@ -10,6 +10,7 @@ from streampca.core import prepare
 from streampca.core.filling import Fills, Observed
 from streampca.core.form import Form
 from streampca.core.options import Options
+from streampca.core.pairs import Pairs
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,30 @@ class Summary:
     @property
     def is_truncated(self) -> bool:
         return self.form is not None and self.form.is_truncated
+
+    @property
+    def is_pairwise(self) -> bool:
+        """Whether there were gaps, so that its mean and scatter are estimates."""
+        return isinstance(self.form, Pairs)
+
+    @property
+    def missing_share(self) -> float:
+        """Of the values of the rows and features in use, those that were gaps."""
+        gaps = 0.0 if self.fills is None else self.fills.weight.sum()
+        if isinstance(self.form, Pairs):
+            gaps += (self.weight - self.form.weights.diagonal()[self.seen]).sum()
+        return float(gaps / (self.weight * self.seen.sum() or 1))
+
+    def with_pairs(self, pairs: Pairs) -> Summary:
+        """With the weight, the means and the scatter that these come to."""
+        return replace(
+            self,
+            weight=pairs.weight,
+            origin=pairs.origin,
+            offset=pairs.offsets.diagonal().copy(),
+            diagonal=pairs.diagonal,
+            form=pairs,
+        )
 
     def scale(self, options: Options) -> np.ndarray:
         return prepare.scale(self.diagonal, self.weight, options)
@@ -138,6 +163,8 @@ def merge(
     stream makes `in_turn` round independently too.
     """
     seen = a.seen | b.seen
+    if _merge_by_pairs(a, b, options):
+        a, b = _as_pairs(a), _as_pairs(b)
     a, b = _with_features_of(b, a, options), _with_features_of(a, b, options)
     decay = _decay(b.n_rows, options)
     if b.form is None and a.form is not None and decay < 1:
@@ -165,7 +192,7 @@ def merge(
     else:
         origin, offset = b.origin, b.offset - weight_a / weight * delta
     add_rounding = np.hypot if same_pass or in_turn else np.add
-    return Summary(
+    both = Summary(
         weight=weight,
         origin=origin,
         offset=offset,
@@ -181,7 +208,24 @@ def merge(
         precision=min(a.precision, b.precision),
         fits_float32=a.fits_float32 and b.fits_float32,
         fills=_merged_fills(a, b, decay, outdated=not same_pass),
-    ).compact(options)
+    )
+    # Where rows have gaps, each pair of features has a weight of its own, and so its own merge.
+    return both.with_pairs(both.form) if isinstance(both.form, Pairs) else both.compact(options)
+
+
+def _merge_by_pairs(a: Summary, b: Summary, options: Options) -> bool:
+    """A feature that only one side has is a gap too. A truncated scatter cannot be by pairs."""
+    if a.form is None or b.form is None:
+        return False
+    has_gaps = options.missing == "estimate" and (a.seen != b.seen).any()
+    return (has_gaps or a.is_pairwise or b.is_pairwise) and not (a.is_truncated or b.is_truncated)
+
+
+def _as_pairs(summary: Summary) -> Summary:
+    if summary.form is None or summary.is_pairwise:
+        return summary
+    mean, scatter = (summary.origin, summary.offset), summary.form.as_matrix()
+    return replace(summary, form=Pairs.of_scatter(summary.weight, *mean, summary.seen, scatter))
 
 
 def _decay(n_later: int, options: Options) -> float:
@@ -202,7 +246,7 @@ def _with_features_of(other: Summary, summary: Summary, options: Options) -> Sum
     By the rule for gaps they are then all refused, all left out, or all filled.
     """
     lacking = other.seen & ~summary.seen
-    if summary.form is None or not lacking.any():
+    if summary.form is None or summary.is_pairwise or not lacking.any():
         return summary
     seen = summary.seen | lacking
     place = (summary.first_row, int(lacking.argmax()))

@@ -123,7 +123,7 @@ def _fitted_space(
 ) -> tuple[np.ndarray, Columns]:
     """Columns from `start` on, centred, weighted and scaled, with gaps at their mean."""
     numbers = prepare.selected(options, start, block.shape[1])
-    block = prepare.features(block, options, start)
+    block = prepare.features(block, options, first_column=start)
     n_rows, width = block.shape
     weights = _weights(sample_weights, options)
 

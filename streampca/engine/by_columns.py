@@ -51,6 +51,7 @@ class ColumnScorer(Scorer):
             np.concatenate(second.feature_errors or nothing),
             np.concatenate(second.feature_sums or nothing),
             is_exact=True,
+            n_gaps=int(first.n_gaps[keep].sum()),
         )
 
     def _first_pass(self) -> tuple[Scores, np.ndarray]:

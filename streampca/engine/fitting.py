@@ -15,18 +15,24 @@ import numpy as np
 from streampca.core import prepare, solvers, transposed
 from streampca.core.accuracy import scale_errors, within_tolerance
 from streampca.core.blocks import Block
-from streampca.core.filling import Observed
+from streampca.core.filling import Filler, Observed
 from streampca.core.form import Spectrum
+from streampca.core.imputing import Imputer
+from streampca.core.model import build
 from streampca.core.options import Options
 from streampca.core.solvers import Method, Solution, svd
 from streampca.core.spectrum import components_foreseen, decompose
 from streampca.core.summarize import summarize
 from streampca.core.summary import Summary, merge
-from streampca.engine.plan import Plan, check_components
+from streampca.engine.plan import Plan, check_components, goes_by_pairs
 from streampca.engine.reduction import Reduction, Runner
 
 log = logging.getLogger("streampca")
 
+# Refilling stops once no variance moves by this share, or after so many fits. More would overfit.
+_SETTLED, _MOST_REFILLS = 0.02, 8
+# Rows for each component that fills gaps. With fewer, each row is fitted by its own earlier fill.
+_ROWS_PER_FILLING_COMPONENT = 8
 # A sample is taken from this many blocks, in case the first is unlike the rest.
 _SAMPLED_BLOCKS = 2
 # The rows of a sample that tells how many components a share takes.
@@ -56,24 +62,50 @@ def fit(
     for plan in plans:
         by_attempt.setdefault((plan.attempt.solver, plan.attempt.precision), plan)
     plans = list(by_attempt.values())
-    # No solver can refine away the flaws that came with the prior.
-    is_flawed = prior is not None and (prior.precision == "float32" or prior.fills is not None)
     passes = _Passes(runner, plans[0], options, sample_weights, prior, start)
     with runner.rows.placing_errors(), closing(runner):
-        for plan, following in zip_longest(plans, plans[1:]):
-            is_last = not following or (is_flawed and plan.attempt.precision == "float64")
-            passes = passes.under(plan, None if is_last else following)
-            solved = _attempt(passes, is_last)
-            if solved is None:
-                continue
-            if is_last or within_tolerance(solved.spectrum, solved.solution.summary, options):
-                break
-            attempt = plan.attempt
-            log.info(
-                "%s in %s is not enough here; trying harder.", attempt.solver, attempt.precision
-            )
-    assert solved is not None
+        if options.missing == "estimate" and not goes_by_pairs(plans[0]):
+            solved = _by_refilling(passes, plans)
+        else:
+            solved = _first_that_passes(passes, plans)
     passes.advise(len(solved.spectrum.vectors))
+    return solved
+
+
+def _first_that_passes(passes: _Passes, plans: list[Plan]) -> Solved:
+    # No solver can refine away the flaws that came with the prior.
+    prior, options = passes.prior, passes.options
+    is_flawed = prior is not None and (prior.precision == "float32" or prior.fills is not None)
+    for plan, following in zip_longest(plans, plans[1:]):
+        attempt = plan.attempt
+        is_last = not following or (is_flawed and attempt.precision == "float64")
+        passes = passes.under(plan, None if is_last else following)
+        solved = _attempt(passes, is_last)
+        if solved is None:
+            continue
+        summary = solved.solution.summary
+        is_best = summary.is_pairwise and attempt.precision == "float64"
+        if is_last or is_best or within_tolerance(solved.spectrum, summary, options):
+            break
+        log.info("%s in %s is not enough here; trying harder.", attempt.solver, attempt.precision)
+    assert solved is not None
+    return solved
+
+
+def _by_refilling(passes: _Passes, plans: list[Plan]) -> Solved:
+    """Fit with the gaps at the means, and then a few times with what the last fit expects there."""
+    options, width = passes.options, passes.runner.rows.shape[1]
+    passes = replace(passes, filler=Filler(passes.observed_means()))
+    solved = _first_that_passes(passes, plans)
+    for _ in range(_MOST_REFILLS if solved.solution.summary.missing_share else 0):
+        summary, earlier = solved.solution.summary, solved.spectrum
+        rank = min(max(summary.n_used // _ROWS_PER_FILLING_COMPONENT, 1), len(earlier.vectors))
+        imputer = Imputer.of(build(summary, earlier, width, options), options.select, rank)
+        passes = replace(passes, filler=imputer, earlier_components=earlier.vectors, _samples={})
+        solved = _first_that_passes(passes, plans)
+        now = solved.spectrum.eigenvalues[:rank]
+        if np.allclose(now, earlier.eigenvalues[: len(now)], rtol=_SETTLED, atol=0):
+            break
     return solved
 
 
@@ -81,7 +113,10 @@ def summary(
     runner: Runner, plan: Plan, options: Options, weights: np.ndarray | None, means: np.ndarray
 ) -> Summary:
     """The pass of a direct solver alone, with `means` to fill any gaps."""
-    passes = _Passes(runner, plan, options, weights, None, None, _means=means)
+    is_by_pairs = options.missing == "estimate" and plan.attempt.rank is None
+    passes = _Passes(
+        runner, plan, options, weights, None, None, None if is_by_pairs else Filler(means)
+    )
     with runner.rows.placing_errors():
         return solvers.named(plan.attempt.solver).solve(passes, plan.attempt, options).summary
 
@@ -121,10 +156,10 @@ class _Passes:
     sample_weights: np.ndarray | None
     prior: Summary | None
     earlier_components: np.ndarray | None
+    filler: Filler | None = None
     patience: float = math.inf
     _advised: set[int] = field(default_factory=set)
     _foreseen: int | None = None
-    _means: np.ndarray | None = None
     _samples: dict[int, Summary] = field(default_factory=dict)
 
     def under(self, plan: Plan, following: Plan | None) -> _Passes:
@@ -173,8 +208,10 @@ class _Passes:
     def summary(self, method: Method) -> Summary:
         options = self.plan.problem.options
         combine = partial(merge, options=options, same_pass=True)
-        key = ("fit", method, self.sample_weights)
-        reduction = Reduction("fit", self._summarizer(method), combine, key)
+        chunk = self._summarizer(method)
+        reduction = Reduction(
+            "fit", chunk, combine, ("fit", method, self.sample_weights, self.filler)
+        )
         summary = self.runner.reduce(reduction, self.plan.partition, self.plan.keep)
         return summary if self.prior is None else merge(self.prior, summary, options)
 
@@ -201,19 +238,20 @@ class _Passes:
             )
         return partial(_summarize_rows, self.sample_weights, self.options, method, self._fill())
 
-    def _fill(self) -> np.ndarray | None:
-        """The means that fill gaps. They take a pass of their own."""
-        if self._means is None and prepare.fills_gaps(self.options):
-            n_rows = self.runner.rows.shape[0]
-            chunk = partial(_observe, self.sample_weights, self.options, n_rows)
-            reduction = Reduction("means", chunk, Observed.merge, ("means", self.sample_weights))
-            observed = self.runner.reduce(reduction, self.plan.partition, self.plan.keep)
-            self._means = (
-                observed.means()
-                if self.prior is None
-                else self.prior.means_with(observed, n_rows, self.options)
-            )
-        return self._means
+    def _fill(self) -> Filler | None:
+        if self.filler is None and self.options.missing == "mean":
+            self.filler = Filler(self.observed_means())
+        return self.filler
+
+    def observed_means(self) -> np.ndarray:
+        """They take a pass of their own."""
+        n_rows = self.runner.rows.shape[0]
+        chunk = partial(_observe, self.sample_weights, self.options, n_rows)
+        reduction = Reduction("means", chunk, Observed.merge, ("means", self.sample_weights))
+        observed = self.runner.reduce(reduction, self.plan.partition, self.plan.keep)
+        if self.prior is None:
+            return observed.means()
+        return self.prior.means_with(observed, n_rows, self.options)
 
 
 def _head(
@@ -226,12 +264,12 @@ def _summarize_rows(
     sample_weights: np.ndarray | None,
     options: Options,
     method: Method,
-    means: np.ndarray | None,
+    filler: Filler | None,
     block: Block,
     start: int,
 ) -> Summary:
     weights = _weights_of(block, start, sample_weights)
-    return summarize(block, start, weights, options, method, means).compact(options)
+    return summarize(block, start, weights, options, method, filler).compact(options)
 
 
 def _observe(
@@ -239,7 +277,7 @@ def _observe(
 ) -> Observed:
     own, n_later = _weights_of(block, start, sample_weights), n_rows - start - block.shape[0]
     weights = prepare.row_weights(block.shape[0], own, options, n_later)
-    return Observed.of(prepare.features(block, options), weights)
+    return Observed.of(prepare.features(block, options, start), weights)
 
 
 def _weights_of(block: Block, start: int, weights: np.ndarray | None) -> np.ndarray | None:

@@ -32,7 +32,7 @@ def map_rows(rows: Rows, scorer: Scorer, method: PerRow, machine: Machine) -> An
     tail, shape = empty.shape[1:], rows.sample_shape
     if not rows.shape[0]:
         return empty.reshape(*shape, *tail)
-    by_columns = method is not Scorer.reconstruct
+    by_columns = method is not Scorer.reconstruct and scorer.options.allows_column_blocks
     partition, chunk = divide_for_output(
         rows, machine, model_shape, 8 * int(np.prod(tail)), by_columns=by_columns
     )
@@ -83,7 +83,8 @@ def _piecewise(
 def mean_of_rows(rows: Rows, scorer: Scorer, method: PerRow, machine: Machine) -> float:
     """The mean of `method`'s values that are not NaN, within the budget."""
     machine = machine.for_rows(rows)
-    partition, _ = divide_for_output(rows, machine, scorer.model.components.shape, 8, None, True)
+    model_shape, by_columns = scorer.model.components.shape, scorer.options.allows_column_blocks
+    partition, _ = divide_for_output(rows, machine, model_shape, 8, None, by_columns)
     if partition.side == COLUMNS:
         return float(np.nanmean(_by_columns(rows, scorer, method, machine, partition)))
     with rows.placing_errors():

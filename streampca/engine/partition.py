@@ -147,6 +147,7 @@ class _TaskMemory:
         copies = 2 if rows.is_plain else 3
         masks_of_gaps = 2 * line / rows.dtype.itemsize
         working = copies * line + masks_of_gaps + _COPIES_OF_OUTPUT * needs.output + _BYTES_PER_LINE
+        working += needs.prepares * line * max(4 / rows.dtype.itemsize, 1)
         own, replies = needs.result + needs.scratch, line * rows.is_remote
         return [
             (own + rows.chunk_bytes, line + replies),

@@ -8,7 +8,6 @@ from typing import Any
 from streampca.core import solvers, stream, transposed
 from streampca.core.blocks import COLUMNS, ROWS, fits_float32
 from streampca.core.options import SOLVERS, Options
-from streampca.core.prepare import fills_gaps
 from streampca.core.shifting import FLOAT32_TOLERANCE
 from streampca.core.solvers import COPY_COST, FLOAT64_BYTES, Attempt, Problem, covariance, svd
 from streampca.core.summary import Summary
@@ -82,10 +81,19 @@ def plan_fit(rows: Rows, options: Options, machine: Machine, prior: Summary | No
     is_named = options.solver != "auto"
     plans.sort(key=lambda p: (is_named and p.attempt.keeps_all and p.problem.is_transposed, p.rank))
     fitting = [plan for plan in plans if plan.partition.fits]
+    if options.missing == "estimate":
+        fitting.sort(key=goes_by_pairs, reverse=True)
     if not fitting:
         partitions = (plan.partition for plan in plans)
         raise min(partitions, key=lambda each: each.advised + each.lacking).refusal(rows)
     return fitting
+
+
+def goes_by_pairs(plan: Plan) -> bool:
+    """Whether gaps can be left as they are. With few rows for each feature, refilling is closer."""
+    problem = plan.problem
+    is_tall = problem.prior is not None or problem.width <= min(problem.n_rows, svd.WIDE)
+    return plan.attempt.solver == "covariance" and (is_tall or problem.options.solver != "auto")
 
 
 def _problems(rows: Rows, options: Options, prior: Summary | None) -> list[Problem]:
@@ -104,6 +112,7 @@ def _problems(rows: Rows, options: Options, prior: Summary | None) -> list[Probl
         prior=prior,
     )
     can_transpose = is_dense and not (prior or rows.is_reordered or options.n_components == "mle")
+    can_transpose &= options.allows_column_blocks
     chunks_span_all_rows = len(rows.edges(ROWS)) == 2 and not rows.resident
     if not (can_transpose and width > _NARROW and (n_rows < width or chunks_span_all_rows)):
         return [problem]
@@ -133,7 +142,7 @@ def _plan(
         partition = _partition(rows, machine, problem, attempt, options)
 
     # One more pass for the components of transposed data, or for the means that fill gaps.
-    passes = attempt.passes + (problem.is_transposed or fills_gaps(problem.options))
+    passes = attempt.passes + (problem.is_transposed or problem.options.missing == "mean")
     data_bytes = int(line_bytes(rows, ROWS) * rows.shape[0])
     can_keep = machine.shares_memory and not rows.resident and passes > 2
     keep = can_keep and data_bytes <= (machine.budget - partition.peak) // 2
@@ -154,7 +163,7 @@ def _partition(
     rows: Rows, machine: Machine, problem: Problem, attempt: Attempt, options: Options
 ) -> Partition:
     components = _COPIES_OF_COMPONENTS * FLOAT64_BYTES * problem.n_components * rows.shape[1]
-    needs = attempt.needs
+    needs = replace(attempt.needs, prepares=bool(options.preprocess or options.missing_values))
     if not problem.is_transposed:
         return divide(rows, machine, ROWS, replace(needs, after=needs.after + components))
     needs = transposed.needs_with(needs, rows.shape, attempt.precision, options)

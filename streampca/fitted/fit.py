@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,6 +12,7 @@ from streampca.core.accuracy import allowed_errors
 from streampca.core.form import Spectrum
 from streampca.core.model import Model, build
 from streampca.core.options import SHAPING, Options
+from streampca.core.pairs import Pairs
 from streampca.core.spectrum import decompose
 from streampca.core.summary import Summary
 from streampca.errors import AccuracyWarning, InputError
@@ -75,6 +77,7 @@ class Fit:
             )
         model = self.solved_model
         if model is not None and {"n_components", "tol"}.isdisjoint(differing):
+            model = model.rotated(options.rotation) if "rotation" in differing else model
             return replace(
                 self, options=options, solved_model=replace(model, whiten=options.whiten)
             )
@@ -106,6 +109,8 @@ class Fit:
         """Whether more rows can be added exactly only by reading the old ones again."""
         # Whoever names the svd solver has chosen one pass, with its bound.
         is_wide = self.spectrum is not None or self.summary.is_truncated
+        if self.options.missing == "estimate" and self.solver != "covariance":
+            return True
         return (is_wide and self.options.solver != "svd") or self.options.missing == "mean"
 
     @property
@@ -128,7 +133,29 @@ class Fit:
                 AccuracyWarning,
                 stacklevel=3,
             )
+        for doubt in fit._doubts_about_gaps():
+            warnings.warn(doubt, AccuracyWarning, stacklevel=3)
         return fit
+
+    def _doubts_about_gaps(self) -> Iterator[str]:
+        summary = self.summary
+        if not isinstance(summary.form, Pairs):
+            return
+        apart = summary.form.never_together()
+        if len(apart):
+            features = self.layout.features
+            numbers = self.options.select(np.arange(features.size))[apart[0]]
+            labels = zip(features.labels(numbers), numbers, strict=True)
+            yield (
+                f"{len(apart):,} pairs of features are never seen in the same row, such as "
+                f"{' and '.join(repr(text) if text else str(at) for text, at in labels)}. "
+                "Their covariance is assumed to be 0."
+            )
+        if summary.n_used < summary.seen.sum():
+            yield (
+                "With fewer rows than features, one pass estimates the gaps poorly. A `fit` of an "
+                "array or a file with `solver='auto'` reads the rows again, and does better."
+            )
 
     def control_limits(self, confidence: float | None = None) -> Limits:
         """The stored limits, or those from theory at another confidence."""

@@ -11,13 +11,15 @@ from typing import Any
 
 import numpy as np
 
+from streampca.core.factor import Factor
 from streampca.core.filling import Fills
 from streampca.core.form import Spectrum
 from streampca.core.model import Model
 from streampca.core.options import Options
+from streampca.core.pairs import Pairs
+from streampca.core.scatter import Scatter
 from streampca.core.shifting import BIAS, ROUNDING
 from streampca.core.solvers import svd
-from streampca.core.solvers.covariance import Scatter
 from streampca.core.summary import Summary
 from streampca.fitted.fit import Fit
 from streampca.fitted.layout import Layout
@@ -41,8 +43,8 @@ KINDS = (
     Kind.of(
         "Options",
         Options,
-        "n_components whiten center standardize solver tol missing sample_axes columns "
-        "feature_weights half_life random_state",
+        "n_components whiten center standardize solver tol missing missing_values preprocess "
+        "sample_axes columns feature_weights half_life rotation random_state",
     ),
     Kind.of("Layout", Layout, "features sample_axes sample_dims variable"),
     Kind.of("Axes", Axes, "shape dims coords named variable attrs"),
@@ -60,13 +62,14 @@ KINDS = (
     ),
     Kind.of("Fills", Fills, "weight mean scatter outdated"),
     Kind.of("Scatter", Scatter, "matrix"),
-    Kind.of("Factor", svd.Factor, "rows rank dropped uncertain"),
+    Kind.of("Pairs", Pairs, "weight origin weights offsets squares products"),
+    Kind.of("Factor", Factor, "rows rank dropped uncertain"),
     Kind.of("Spectrum", Spectrum, "vectors errors rest_norm", squares="eigenvalues"),
     Kind.of(
         "Model",
         Model,
         "components variances variance_errors mean scaling weight total_variance "
-        "residual_variances floor center whiten",
+        "residual_variances floor center whiten rotation",
         optimism="error_inflation",
     ),
     Kind.of("Limits", Limits, "squared_error t2 confidence method"),
@@ -102,6 +105,8 @@ def _upgrade_fields(fit: dict[str, Any]) -> None:
         stretch["fields"] |= {"ctimes": None, "labels": None, "objects": None}
     is_weighted = summary["count"] != summary["used"]
     fit |= {"spectrum": None, "is_weighted": is_weighted, "sample_weights": None, "merged_from": []}
+    fit["options"]["fields"] |= {"missing_values": None, "preprocess": None, "rotation": None}
+    fit["model"]["fields"]["rotation"] = None
     summary |= {"fills": None, "bias": None}
     if summary["form"]["type"] == "Factor":
         summary["form"]["fields"]["uncertain"] = 0.0

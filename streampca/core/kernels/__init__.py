@@ -29,6 +29,9 @@ class Kernels(Protocol):
     def to_dense(self, block: Block) -> np.ndarray: ...
     def join(self, blocks: Sequence[Block], axis: int) -> Block: ...
     def copy(self, block: Block) -> Block: ...
+    def float_copy(self, block: Block) -> Block:
+        """In float32 if that holds its values, and otherwise in float64."""
+
     def take_rows(self, block: Block, keep: np.ndarray) -> Block: ...
     def take_columns(self, block: Block, columns: np.ndarray) -> Block: ...
 
@@ -70,6 +73,9 @@ class Kernels(Protocol):
         """With each row times its factor."""
 
     def column_squares(self, tile: Block) -> np.ndarray: ...
+
+    def row_sums(self, block: Block, power: int) -> np.ndarray:
+        """Of the values to the power 1 or 2, in float64 and without NaN."""
 
     def precision_for(self, block: Block) -> type:
         """The cheapest dtype in which to score it without losing its own digits."""

@@ -41,6 +41,10 @@ def copy(block: np.ndarray) -> np.ndarray:
     return block.copy("K")
 
 
+def float_copy(block: np.ndarray) -> np.ndarray:
+    return block.astype(precision_for(block))
+
+
 def take_rows(block: np.ndarray, keep: np.ndarray) -> np.ndarray:
     """A plain mask would transpose a block that is stored by column."""
     return block.T.compress(keep, axis=1).T if is_by_column(block) else block[keep]
@@ -150,6 +154,18 @@ def column_sums(tile: np.ndarray, factors: np.ndarray | None) -> np.ndarray:
 
 def column_squares(tile: np.ndarray) -> np.ndarray:
     return np.einsum("ij,ij->j", tile, tile).astype(np.float64)
+
+
+def row_sums(block: np.ndarray, power: int) -> np.ndarray:
+    def sums(rows: np.ndarray) -> np.ndarray:
+        if power == 1:
+            return rows.sum(axis=1, dtype=np.float64)
+        return np.einsum("ij,ij->i", rows, rows, dtype=np.float64)
+
+    found = sums(block)
+    has_nan = np.isnan(found)
+    found[has_nan] = sums(np.where(np.isnan(block[has_nan]), 0, block[has_nan]))
+    return found
 
 
 def precision_for(block: np.ndarray) -> type:

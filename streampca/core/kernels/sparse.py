@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from streampca.core.blocks import Block, is_sparse
-from streampca.core.kernels import sparse_loops
+from streampca.core.kernels import dense, sparse_loops
 from streampca.core.projection import Projection, Scored
 
 # Above this share of stored values, dense products beat sparse ones.
@@ -31,6 +31,10 @@ def join(blocks: Sequence[Block], axis: int) -> Block:
 
 def copy(block: Block) -> Block:
     return block.copy()
+
+
+def float_copy(block: Block) -> Block:
+    return _with_data(block, dense.float_copy(block.data))
 
 
 def take_rows(block: Block, keep: np.ndarray) -> Block:
@@ -118,6 +122,16 @@ def column_sums(tile: Block, factors: np.ndarray | None) -> np.ndarray:
 
 def column_squares(tile: Block) -> np.ndarray:
     return sparse_loops.column_sums(tile, power=2)
+
+
+def row_sums(block: Block, power: int) -> np.ndarray:
+    values = block.data if power == 1 else np.square(block.data, dtype=np.float64)
+    sums, has_values = np.zeros(block.shape[0]), np.diff(block.indptr) > 0
+    starts = block.indptr[:-1][has_values]
+    sums[has_values] = np.add.reduceat(values, starts, dtype=np.float64)
+    if np.isnan(sums).any() and np.isnan(values).any():
+        return row_sums(_with_data(block, np.where(np.isnan(values), 0, block.data)), power)
+    return sums
 
 
 def precision_for(block: Block) -> type:

@@ -59,6 +59,7 @@ class Needs:
     shared: int = 0  # What the caller holds during the pass...
     after: int = 0  # ...and afterwards.
     worthwhile_rows: int = 0  # A block of fewer rows would spend its time merging.
+    prepares: bool = False  # Whether a task makes a copy of its block as floats, to change them.
 
 
 @dataclass(frozen=True)

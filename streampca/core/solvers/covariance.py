@@ -12,9 +12,9 @@ import numpy as np
 from streampca.core import kernels, linalg
 from streampca.core.accuracy import within_tolerance
 from streampca.core.blocks import GOLDEN, Block, tile_rows
-from streampca.core.form import Form, Spectrum, Wanted
-from streampca.core.leading import lanczos_pays, leading_eigenpairs
+from streampca.core.leading import lanczos_pays
 from streampca.core.options import Options
+from streampca.core.scatter import Scatter
 from streampca.core.shifting import BIAS, ROUNDING, Shifted, Sums
 from streampca.core.solvers import (
     EIGEN_COST,
@@ -25,7 +25,6 @@ from streampca.core.solvers import (
     Problem,
     Solution,
 )
-from streampca.core.solvers.svd import Factor
 from streampca.core.spectrum import rough_spectrum
 from streampca.core.summary import Summary
 from streampca.core.threads import one_blas_thread
@@ -48,48 +47,9 @@ _SPARSE_SLOWDOWN = 6
 _LANCZOS_COST = 5
 
 
-@dataclass(frozen=True)
-class Scatter(Form):
-    """The scatter itself."""
-
-    matrix: np.ndarray
-    solver = "covariance"
-
-    def plus(self, decay: float, other: Scatter, row: np.ndarray) -> Scatter:
-        return Scatter(linalg.with_outer(other.matrix, row, row, self.matrix, decay))
-
-    def zero(self) -> Scatter:
-        return Scatter(np.zeros_like(self.matrix))
-
-    def eigenpairs(
-        self, live: np.ndarray, scaling: np.ndarray, mean_row: np.ndarray | None, wanted: Wanted
-    ) -> Spectrum:
-        matrix = self.matrix if live.all() else self.matrix[np.ix_(live, live)]
-        if (scaling != 1).any():
-            matrix = matrix * scaling
-            matrix *= scaling[:, None]
-        if mean_row is not None:
-            matrix = matrix + np.outer(mean_row, mean_row)
-        if wanted.known and (leading := leading_eigenpairs(matrix, wanted.known)):
-            return leading
-        eigenvalues, vectors = linalg.eigen(matrix, wanted.count)
-        errors = np.full(len(vectors), linalg.EIGEN_ERROR * eigenvalues[0])
-        return Spectrum(eigenvalues, vectors, errors)
-
-    def reordered(self, order: np.ndarray) -> Scatter:
-        return Scatter(self.matrix[np.ix_(order, order)])
-
-    def as_factor(self) -> tuple[Form, np.ndarray]:
-        rows, rounding = linalg.matrix_root(self.matrix)
-        return Factor.of(rows), rounding
-
-    def as_matrix(self) -> np.ndarray:
-        return self.matrix
-
-
 def as_scatter(summary: Summary) -> Summary:
     """The same summary in this solver's form, unless part of its scatter is lost."""
-    if summary.form is None or isinstance(summary.form, Scatter):
+    if summary.form is None or summary.form.solver == "covariance":
         return summary
     matrix = summary.form.as_matrix()
     if matrix is None:
@@ -145,7 +105,8 @@ def _tile_rows(width: int) -> int:
 
 
 def attempts(problem: Problem) -> list[Attempt]:
-    if problem.prior is not None and not isinstance(problem.prior.form, Scatter):
+    prior = problem.prior
+    if prior is not None and (prior.form is None or prior.form.solver != "covariance"):
         return []
     n_rows, width = problem.n_rows, problem.width
     scatter = FLOAT64_BYTES * width**2
@@ -159,6 +120,8 @@ def attempts(problem: Problem) -> list[Attempt]:
         after=6 * scatter,  # The scatter scaled, its tridiagonal form, and the vectors' work space.
         worthwhile_rows=per_column * width,
     )
+    if problem.options.missing == "estimate":
+        needs = _with_pairs(needs)
     products = n_rows * (width * problem.work_share(_SPARSE_SLOWDOWN)) ** 2
     is_few = problem.options.count and lanczos_pays(width, problem.n_components)
     eigenpairs = (_LANCZOS_COST if is_few else EIGEN_COST) * width**3
@@ -167,6 +130,17 @@ def attempts(problem: Problem) -> list[Attempt]:
         halved = replace(needs, copied=needs.copied // 2)
         found.insert(0, Attempt("covariance", products + eigenpairs, halved, "float32"))
     return found
+
+
+def _with_pairs(needs: Needs) -> Needs:
+    """Gaps take four matrices for one, and a tile comes with its mask and their weighted copies."""
+    return replace(
+        needs,
+        result=4 * needs.result,
+        scratch=5 * needs.scratch,
+        copied=5 * needs.copied,
+        after=needs.after + 3 * needs.result,
+    )
 
 
 def _sample_rows(options: Options) -> int:
@@ -187,6 +161,8 @@ def would_miss(passes: Passes, attempt: Attempt, problem: Problem) -> bool:
         return False
     options = problem.options
     sample = passes.sample(_sample_rows(options))
+    if sample.is_pairwise:
+        return False  # So few rows for each pair say little of the least variances.
     if attempt.precision == "float64" and sample.fits_float32:
         return False  # A float64 scatter nearly always reaches float32's floor.
     pieces = max(passes.n_blocks, problem.n_rows / _piece_rows(problem.width))

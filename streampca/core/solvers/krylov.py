@@ -16,6 +16,7 @@ from streampca.core import kernels
 from streampca.core.accuracy import allowed_errors
 from streampca.core.blocks import Block
 from streampca.core.counting import check_solvable, component_count
+from streampca.core.factor import Factor
 from streampca.core.form import Form, Spectrum
 from streampca.core.options import Options
 from streampca.core.shifting import ROUNDING, Shifted, Sums
@@ -333,7 +334,7 @@ def _without_converged(residuals: np.ndarray, converged: np.ndarray) -> np.ndarr
 def _of_constant_data(summary: Summary, options: Options) -> Solution:
     nothing = Spectrum(np.zeros(0), np.zeros((0, summary.width)), np.zeros(0))
     return Solution(
-        replace(summary, form=svd.Factor.of(nothing.vectors, svd.truncation(options))), nothing
+        replace(summary, form=Factor.of(nothing.vectors, svd.truncation(options))), nothing
     )
 
 
