@@ -19,7 +19,7 @@ from streampca.core.options import Options
 from streampca.core.scoring import Scorer
 from streampca.core.summary import Summary
 from streampca.errors import InputError
-from streampca.fitted import transform
+from streampca.fitted import patterns, single_cell, transform
 from streampca.fitted.fit import Fit
 from streampca.fitted.merging import Lineage, merged
 from streampca.fitted.streaming import Streaming
@@ -164,7 +164,7 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         ----------
         X : array, frame, path, a list of those, or an iterator of chunks
         y : ignored
-        sample_weight : array with one value for each row, optional
+        sample_weight : array with one value for each row, or the name of a column, optional
             A row with weight w counts as w rows.
 
         Returns
@@ -191,7 +191,7 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         ----------
         X : array, frame, path, a list of those, or an iterator of chunks
         y : ignored
-        sample_weight : array with one value for each row, optional
+        sample_weight : array with one value for each row, or the name of a column, optional
             A row with weight w counts as w rows.
         check_input : ignored
             Input is always checked.
@@ -226,7 +226,7 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         ----------
         X : array, frame, path or a list of those
         y : ignored
-        sample_weight : array with one value for each row, optional
+        sample_weight : array with one value for each row, or the name of a column, optional
             A row with weight w counts as w rows.
 
         Returns
@@ -298,6 +298,31 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         recut = state.fit.recut(state.bound(twin._options()))
         return twin._adopt(Streaming(recut.checked(), self.memory))
 
+    def rotated(self, rotation: str | None = "varimax") -> IncrementalPCA:
+        """Rotate the components, so that each is large at few features. No data is read.
+
+        The rotated scores are uncorrelated and give the same reconstructions. The rotated
+        components have length 1, and are no longer orthogonal.
+
+        Parameters
+        ----------
+        rotation : "varimax" or None
+
+        Returns
+        -------
+        IncrementalPCA
+            A new estimator of the same rows.
+
+        Examples
+        --------
+        >>> pca = IncrementalPCA(2).fit(np.random.default_rng(0).normal(size=(50, 4)))
+        >>> pca.rotated("varimax").components_.shape
+        (2, 4)
+        """
+        twin = self.__copy__().set_params(rotation=rotation)
+        twin._streaming.solved  # noqa: B018  (a bad value is refused now)
+        return twin
+
     def save(self, path: PathLike) -> None:
         """Write the model to a file that `streampca.load` and the jobs read.
 
@@ -339,18 +364,23 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         """
         return transform.apply(self._streaming, X, Scorer.project)
 
-    def inverse_transform(self, X: Data) -> Data:
+    def inverse_transform(self, X: Data, components: ArrayLike | None = None) -> Data:
         """Turn scores back into data.
+
+        Centring, standardising and feature weights are undone, and `preprocess` is not: the result
+        is in the preprocessed space.
 
         Parameters
         ----------
         X : array, frame, path, a list of those, or an iterator of chunks
             Scores, with the components last.
+        components : list of int, optional
+            Use only these, counted from 0, as if the other scores were 0.
 
         Returns
         -------
         array
-            In the shape and units of the training data.
+            In the shape of the training data. For joint variables, an xarray Dataset.
 
         Examples
         --------
@@ -358,7 +388,7 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         >>> pca.inverse_transform([[3.0]])
         array([[3., 0.]])
         """
-        return transform.reconstruct(self._streaming, X)
+        return transform.reconstruct(self._streaming, X, components)
 
     def reconstruction_error(self, X: Data) -> Data:
         """Each row's squared distance from its reconstruction, in the space that was fitted.
@@ -478,7 +508,7 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
 
         Returns
         -------
-        xarray.DataArray
+        xarray.DataArray, or a Dataset for joint variables
             With the features' coordinates, and NaN where they are masked.
 
         Examples
@@ -488,6 +518,72 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         (2, 3, 4)
         """
         return transform.components_on_grid(self._streaming)
+
+    # For other tools
+
+    def to_xarray(self) -> Data:
+        """The patterns on the grid of the data, with coordinates and units.
+
+        Returns
+        -------
+        xarray.Dataset
+            `components`, `covariance_map`, `correlation_map`, `mean`, `explained_variance`, its
+            `_ratio`, and North's `sampling_error`. For joint variables the first four come for
+            each, as in `components_u`.
+
+        Examples
+        --------
+        >>> movie = np.random.default_rng(0).normal(size=(20, 3, 4))
+        >>> IncrementalPCA(2).fit(movie).to_xarray().correlation_map.shape
+        (2, 3, 4)
+        """
+        return patterns.as_dataset(self._fit)
+
+    def as_linear(self) -> tuple[np.ndarray, np.ndarray]:
+        """The projection as one affine map, for rows that are complete and preprocessed.
+
+        Returns
+        -------
+        weight : array of (components, features)
+            0 at features that are not in use.
+        bias : array of (components,)
+
+        Examples
+        --------
+        >>> weight, bias = IncrementalPCA(1).fit([[0.0, 0.0], [2.0, 0.0]]).as_linear()
+        >>> np.array([[5.0, 1.0]]) @ weight.T + bias
+        array([[4.]])
+        """
+        return patterns.as_linear(self._fit.model)
+
+    def to_anndata(self, adata: Any, scores: PathLike | None = None) -> None:
+        """Put the results where scanpy looks: `obsm["X_pca"]`, `varm["PCs"]` and `uns["pca"]`.
+
+        Parameters
+        ----------
+        adata : AnnData
+            It is changed in place. Its cells and genes may be fewer, or in another order.
+        scores : path, optional
+            Those that a job wrote. Without them, `adata` is transformed, and so must have the
+            values that were fitted: the raw counts, if the model has `preprocess`.
+
+        Returns
+        -------
+        None
+
+        Examples
+        --------
+        >>> import anndata
+        >>> adata = anndata.AnnData(np.random.default_rng(0).normal(size=(20, 5)))
+        >>> IncrementalPCA(2).fit(adata).to_anndata(adata)
+        >>> adata.obsm["X_pca"].shape
+        (20, 2)
+        """
+        if scores is None:
+            values = np.asarray(transform.apply(self._streaming, adata, Scorer.project))
+        else:
+            values = single_cell.stored_scores(scores, self._fit, adata.obs_names)
+        single_cell.put_into(adata, self._fit, values)
 
     # Results. After partial_fit they are computed when first asked for.
 

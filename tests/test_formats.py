@@ -21,6 +21,7 @@ import zarr
 from scipy import sparse
 
 from streampca import IncrementalPCA, InputError, jobs, open_source
+from streampca.core.options import Options
 from streampca.sources import joining
 from tests.events import web_server
 from tests.reference import assert_agrees, batch_pca, sample
@@ -38,7 +39,7 @@ def assert_fits(data, x, **options):
 
 
 def values_of(source):
-    rows = joining.for_new_model([open_source(source)], 0)
+    rows = joining.for_new_model([open_source(source)], Options())
     return rows.read(0, 0, rows.shape[0])
 
 

@@ -160,8 +160,10 @@ def test_no_default_makes_rows_of_other_variables_maps_or_targets(cli):
     for maps in (SST, curvilinear(SST), SST.rename(latitude="a", longitude="b")):
         for i in range(3):
             maps[i].to_netcdf(f"month{i}.nc")
-        with pytest.raises(InputError, match="slice of one map"):
-            fit("month*.nc")
+        assert fit("month*.nc").n_samples_seen_ == 3
+    SST[0].to_netcdf("one.nc")
+    with pytest.raises(InputError, match="slice of one map"):
+        fit("one.nc")
     assert fit("month*.nc", sample_axes="a").n_samples_seen_ == 15
     x = sample(40, 5)
     for pairs in ([(x, x + 1)], iter([(x, x + 1)]), iter([[x, x[:, 0]]]), zip(x, x, strict=True)):

@@ -55,6 +55,9 @@ _MODEL = _PathFlag("model", "FILE", "The model to use.")
 _NEW_MODEL = _PathFlag("model", "FILE", "The model to write.")
 _FOLDER = _PathFlag("out", "DIR", "The folder to write.")
 _GROUP = _PathFlag("out", "ZARR", "The Zarr group to write.")
+_SCORES = _PathFlag("out", "PATH", "The Zarr group, or the .parquet file, to write.")
+_PATTERNS = _PathFlag("out", "FILE", "The .nc file or the .zarr group to write.")
+
 _COMMANDS = {
     "demo": _Command(None, [_FOLDER], "Make sample data and run the chain on it."),
     "run": _Command(
@@ -63,7 +66,8 @@ _COMMANDS = {
     "fit": _Command("SOURCE...", [_NEW_MODEL], "Fit a new model."),
     "update": _Command("SOURCE...", [_MODEL], "Add the rows that a model has not seen."),
     "merge": _Command("FILE...", [_NEW_MODEL], "Merge models of different rows."),
-    "project": _Command("SOURCE...", [_MODEL, _GROUP], "Write the scores of some data."),
+    "project": _Command("SOURCE...", [_MODEL, _SCORES], "Write the scores of some data."),
+    "export": _Command("MODEL", [_PATTERNS], "Write a model's patterns, with their coordinates."),
     "reconstruct": _Command(
         "SCORES", [_MODEL, _GROUP], "Write the data that some scores stand for."
     ),
@@ -83,6 +87,9 @@ def _keywords(job: str, flags: dict[str, Any]) -> dict[str, Any]:
     command = _COMMANDS[job]
     needed = {"source": command.argument} | {path.name: f"--{path.name}" for path in command.paths}
     stored = Config.read(config).values
+    if job == "export":  # Its argument is the model.
+        stored = {name: value for name, value in stored.items() if name != "source"}
+        stored |= {"source": stored["model"]} if "model" in stored else {}
     values = {name: value for name, value in stored.items() if name in needed or name in TAKES[job]}
     if job == "run" and "max_flagged" in stored:  # A gate must not be dropped in silence.
         values["max_flagged"] = stored["max_flagged"]

@@ -103,6 +103,8 @@ def summary(facts: dict[str, Any]) -> str:
         lines.append(f"Added {facts['rows_fitted']:,} rows to the model.")
     if facts["rows_skipped"]:
         lines.append(f"Left out {facts['rows_skipped']:,} rows that were missing or had gaps.")
+    if facts["missing_share"]:
+        lines.append(f"{facts['missing_share']:.1%} of the values were missing.")
     if facts["absent_chunks"]:
         lines.append(f"Read {facts['absent_chunks']:,} absent chunks as the fill value.")
     if facts["mean_error"] is not None:

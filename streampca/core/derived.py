@@ -22,6 +22,11 @@ def variance(summary: Summary, options: Options) -> np.ndarray:
     return summary.diagonal / (summary.weight or 1)
 
 
+def fitted_variance(summary: Summary, options: Options) -> np.ndarray:
+    """In the space that was fitted, where they add up to the model's total."""
+    return summary.sums_of_squares(options) / summary.degrees_of_freedom
+
+
 def per_feature(
     quantity: Callable[[Summary, Options], np.ndarray],
     summary: Summary,
@@ -46,6 +51,11 @@ def sample_covariance(summary: Summary, options: Options, width: int) -> np.ndar
         )
     rows = spread(matrix / summary.degrees_of_freedom, width, options, 0)
     return spread(rows.T, width, options, 0)
+
+
+def sampling_errors(variances: np.ndarray, model: Model) -> np.ndarray:
+    """North et al. (1982): how far each would move in another sample of independent rows."""
+    return variances * np.sqrt(2 / model.weight)
 
 
 def model_covariance(model: Model, noise: float, power: int) -> np.ndarray:

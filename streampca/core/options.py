@@ -146,24 +146,31 @@ def between(value: Any, low: float, high: float) -> bool:
 def _weights(weights: Any, shape: tuple[int, ...]) -> np.ndarray | None:
     if weights is None:
         return None
-    try:
-        values = np.array(weights, dtype=np.float64)
-        if values.shape != (math.prod(shape),):
-            values = np.broadcast_to(values, shape).flatten()
-    except (TypeError, ValueError) as error:
-        raise InputError(
-            f"`feature_weights` must be numbers that broadcast to the features' shape {shape}."
-        ) from error
+    values = per_feature(weights, shape, "feature_weights")
     # NaN is no weight, which is right for a feature that has no values either.
     check_weights(np.where(np.isnan(values), 0, values), "feature_weights")
     return values
 
 
-def check_weights(values: np.ndarray, name: str) -> None:
+def per_feature(given: Any, shape: tuple[int, ...], name: str) -> np.ndarray:
+    try:
+        values = np.array(given, dtype=np.float64)
+        return (
+            values
+            if values.shape == (math.prod(shape),)
+            else np.broadcast_to(values, shape).flatten()
+        )
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"`{name}` must be numbers that broadcast to the features' shape {shape}."
+        ) from error
+
+
+def check_weights(values: np.ndarray, name: str, place: str = "") -> None:
     """Refuse weights that are negative or not finite."""
     if (bad := np.flatnonzero(~(np.isfinite(values) & (values >= 0)))).size:
         raise InputError(
-            f"`{name}` is {values[bad[0]]} at position {bad[0]:,}. "
+            f"`{name}` is {values[bad[0]]} at position {bad[0]:,}{place}. "
             "Weights must be finite and not negative."
         )
 

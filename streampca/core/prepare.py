@@ -125,8 +125,8 @@ def rows_to_keep(
         row, column = locate(int(has_gaps.argmax()))
         raise BadValue(
             f"has NaN at {_place(column, options.columns)}, which has values in other rows. "
-            "Use `missing='estimate'` to fit what was observed, or `missing='drop'` to leave such "
-            "rows out.",
+            "Use `missing='estimate'` to fit what was observed. Otherwise `missing='drop'` leaves "
+            "such rows out, and `missing='mean'` fills them in.",
             row,
         )
     return has_values & ~has_gaps

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from streampca.core.imputing import Imputer, error_factors
 from streampca.core.model import Model
 from streampca.core.options import Options
 from streampca.core.projection import Projection, Scored
+from streampca.errors import InputError
 
 Result = TypeVar("Result")
 
@@ -45,6 +46,7 @@ class Scorer:
         self.options = replace(options, columns=model.used, feature_weights=None)
         self.exact = Projection(model, np.float64)
         self._single = Projection(model, np.float32) if _suits_float32(model) else self.exact
+        self._is_used: np.ndarray | None = None
 
     def project(self, block: Block, start: int = 0) -> np.ndarray:
         """Scores, whitened if the model says so."""
@@ -92,18 +94,33 @@ class Scorer:
         return np.where(np.isnan(cost) & ~np.isnan(scored.errors), -np.inf, -cost / 2)
 
     def reconstruct(self, scores: Block, start: int = 0) -> np.ndarray:
-        """From scores as users have them to rows in the input's units, NaN where not in use."""
+        """From scores as users have them to preprocessed rows, with NaN where not in use."""
         projection, values = self._projection_for(scores), kernels.to_dense(scores)
         axes = projection.backward
         result = np.empty((len(values), axes.shape[1]), score_dtype(scores.dtype))
 
         def fill(piece: np.ndarray, first: int) -> None:
             with_mean: np.ndarray = np.ones((len(piece), len(axes)), projection.precision)
-            with_mean[:, :-1] = piece
+            with_mean[:, :-1] = piece if self._is_used is None else piece * self._is_used
             np.matmul(with_mean, axes, out=result[first : first + len(piece)])
 
         in_pieces(fill, axes.shape, values, 0)
         return result
+
+    def of_components(self, chosen: Any) -> Scorer:
+        """One that reconstructs from these components alone, as if the other scores were 0."""
+        if chosen is None:
+            return self
+        k, numbers = len(self.model.variances), np.ravel(chosen)
+        if numbers.size and (
+            numbers.dtype.kind not in "iu" or not np.isin(numbers, range(k)).all()
+        ):
+            raise InputError(
+                f"`components={chosen!r}` is not valid: give numbers from 0 to {k - 1}."
+            )
+        scorer = Scorer(self.model, self.options)
+        scorer._is_used = np.isin(range(k), numbers)
+        return scorer
 
     def fitted_space(self, block: Block) -> np.ndarray:
         """A few rows, centred and scaled in float64, with their gaps filled."""

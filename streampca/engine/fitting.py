@@ -83,9 +83,7 @@ def _first_that_passes(passes: _Passes, plans: list[Plan]) -> Solved:
         solved = _attempt(passes, is_last)
         if solved is None:
             continue
-        summary = solved.solution.summary
-        is_best = summary.is_pairwise and attempt.precision == "float64"
-        if is_last or is_best or within_tolerance(solved.spectrum, summary, options):
+        if is_last or within_tolerance(solved.spectrum, solved.solution.summary, options):
             break
         log.info("%s in %s is not enough here; trying harder.", attempt.solver, attempt.precision)
     assert solved is not None

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
+from operator import add
 from typing import Any
 
 import numpy as np
@@ -16,9 +18,12 @@ from streampca.core.scoring import Scorer, in_pieces
 from streampca.engine.by_columns import ColumnScorer
 from streampca.engine.machine import Machine
 from streampca.engine.partition import Partition, divide_for_output
-from streampca.engine.reduction import Reduction, Runner
+from streampca.engine.reduction import Reduction, Runner, report_progress
 from streampca.sources.formats.arrays import as_block
 from streampca.sources.rows import Rows
+
+# The results of a run of blocks: enough that workers seldom wait for each other at its end.
+_RUN_BYTES = 2**25
 
 RowFunction = Callable[[Block, int], np.ndarray]
 #: A method of the scorer that gives something for each row of a block.
@@ -78,6 +83,38 @@ def _piecewise(
     function: RowFunction, model_shape: tuple[int, ...], block: Block, start: int
 ) -> np.ndarray:
     return kernels.join(in_pieces(function, model_shape, block, start), 0)
+
+
+def in_turn(
+    rows: Rows, scorer: Scorer, method: PerRow, machine: Machine
+) -> Iterator[tuple[Rows, np.ndarray]]:
+    """Successive runs of the rows, each with its results. Only one run's are in memory."""
+    machine, model_shape = machine.for_rows(rows), scorer.model.components.shape
+    row_bytes, by_columns = 8 * model_shape[0], scorer.options.allows_column_blocks
+    partition, _ = divide_for_output(rows, machine, model_shape, row_bytes, None, by_columns)
+    if partition.side == COLUMNS:
+        with rows.placing_errors():
+            of_all_rows = ColumnScorer(scorer, Runner(rows, machine), partition)
+            yield rows, method(of_all_rows, np.empty((0, 0), rows.dtype), 0)
+        return
+
+    function = partial(_piecewise, partial(method, scorer), model_shape)
+    reduction = Reduction(None, partial(_listed, function), add)
+    cuts, workers = partition.cuts, partition.workers
+    n_blocks = workers * max(_RUN_BYTES // (workers * row_bytes * int(np.diff(cuts).max())), 1)
+    for first in range(0, len(cuts) - 1, n_blocks):
+        report_progress("score", first, len(cuts) - 1)
+        own = cuts[first : first + n_blocks + 1]
+        run = rows.take([(int(own[0]), int(own[-1]))])
+        of_run = replace(partition, cuts=own - own[0], tasks=len(own) - 1)
+        with run.placing_errors():
+            results = Runner(run, machine).reduce(reduction, of_run)
+        yield run, np.concatenate(results)
+    report_progress("score", len(cuts) - 1, len(cuts) - 1)
+
+
+def _listed(function: RowFunction, block: Block, start: int) -> list[np.ndarray]:
+    return [function(block, start)]
 
 
 def mean_of_rows(rows: Rows, scorer: Scorer, method: PerRow, machine: Machine) -> float:

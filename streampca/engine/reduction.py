@@ -229,7 +229,7 @@ class Runner:
         fewest = n_tasks if partition.in_graph else _TASKS_PER_WORKER * partition.workers
         size, unsaved_seconds = fewest, 0.0
         while reached < n_tasks:
-            _report_progress(name, reached, n_tasks)
+            report_progress(name, reached, n_tasks)
             goal = reached + size if n_tasks - reached - size >= fewest else n_tasks
             began = time.monotonic()
             done = self._round(work, partition, done, goal)
@@ -243,7 +243,7 @@ class Runner:
                 began = time.monotonic()
                 save(done)
                 unsaved_seconds, self._saving_seconds = 0.0, time.monotonic() - began
-        _report_progress(name, n_tasks, n_tasks)
+        report_progress(name, n_tasks, n_tasks)
         return done[0, n_tasks]
 
     def _round(
@@ -321,6 +321,6 @@ def _subtrees(first: int, last: int, goal: int) -> Iterator[Span]:
         yield from _subtrees(middle, last, goal)
 
 
-def _report_progress(name: str | None, done: int, total: int) -> None:
+def report_progress(name: str | None, done: int, total: int) -> None:
     if name:
         log.info("%s: %d%%", name, 100 * done // total, extra={"progress": (name, done, total)})

@@ -19,6 +19,7 @@ from streampca.sources.binding import bind
 from streampca.sources.failures import reading
 from streampca.sources.opening import open_sources
 from streampca.sources.paths import is_path
+from streampca.sources.roles import with_usual_roles
 from streampca.sources.rows import Rows
 
 
@@ -26,10 +27,11 @@ def first_rows(
     sources: Sequence[Source], options: Options, span: slice = slice(None)
 ) -> tuple[Rows, Options]:
     """The rows that give a new model its features, and the options bound to those."""
-    rows = joining.for_new_model(sources, options.sample_axes, options.columns)
-    options = bind(with_weights_loaded(options), rows)
-    rows.check_meant(options.columns)
-    return joining.snapshot_of(rows, span), options
+    rows = joining.for_new_model(sources, options)
+    bound = bind(with_weights_loaded(options), rows)
+    if options.columns is None:
+        rows.check_meant(bound.columns)
+    return joining.snapshot_of(rows, span), bound
 
 
 def with_weights_loaded(options: Options) -> Options:
@@ -39,6 +41,8 @@ def with_weights_loaded(options: Options) -> Options:
         return options
     what, place = f"`feature_weights={str(weights)!r}`", Location.of(weights)
     if place.version() is None:
+        if isinstance(weights, str):
+            return options  # It may be a name in the data.
         raise InputError(f"{what} is not a file. Give the path of a .npy file.")
     with reading(what), place.open() as file:
         return replace(options, feature_weights=np.lib.format.read_array(file))
@@ -58,7 +62,10 @@ def rows_for(
     def sample_axes_of(source: Source) -> Any:
         return layout.sample_axes_of(source) if sample_axes is None else sample_axes
 
-    rows = joining.for_model(sources, sample_axes_of, layout.features, needed, expecting)
+    sources = with_usual_roles(sources, layout.roles)
+    present = None if fit.options.needs_all_features else needed
+    rows = joining.for_model(sources, sample_axes_of, layout.features, present, expecting)
+    rows.check_usable(needed)
     return joining.snapshot_of(rows, span)
 
 
@@ -72,12 +79,12 @@ def open_scores(
     if source.model_id not in (None, model.id):
         raise InputError(
             f"{source.name} was made by model {source.model_id}, not by this one ({model.id}). "
-            "Give that model, or project the data again."
+            "Give that model, with any `rotation` that the scores had, or project the data again."
         )
     if source.shape[-1] != len(model.variances):
         raise InputError(
             f"{source.name} has {source.shape[-1]:,} values a row, but the model has "
             f"{len(model.variances):,} components. Give scores that this model made."
         )
-    rows = joining.for_new_model([source], tuple(range(len(source.shape) - 1)))
+    rows = joining.for_new_model([source], Options(sample_axes=tuple(range(len(source.shape) - 1))))
     return joining.snapshot_of(rows, span)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from streampca.sources.annotations import Roles
 from streampca.sources.axes import Axes
 from streampca.sources.base import Source
 from streampca.sources.rows import Rows
@@ -17,16 +18,21 @@ class Layout:
     features: Axes
     sample_axes: tuple[int, ...]  # Their positions among all axes.
     sample_dims: tuple[str, ...]  # Their names, if they had any.
-    variable: str | None
+    variable: str | tuple[str, ...] | None
+    roles: Roles
 
     @classmethod
     def of(cls, rows: Rows) -> Layout:
         source, axes = rows.parts[0].source, rows.parts[0].axes[0]
         dims = tuple(source.dims[axis] for axis in axes) if source.dims else ()
-        return cls(rows.features, axes, dims, source.variable)
+        variable = tuple(rows.features.members) or source.variable
+        return cls(rows.features, axes, dims, variable, source.roles)
 
     def sample_axes_of(self, source: Source) -> Sequence[int | str]:
         """The axes of new data that correspond to the training data's sample axes."""
+        if self.features.members:
+            has_dims = self.sample_dims and set(self.sample_dims) <= set(source.dims or ())
+            return self.sample_dims if has_dims else self.sample_axes
         if source.dims and self.features.named and set(self.features.dims) < set(source.dims):
             return [dim for dim in source.dims if dim not in self.features.dims]
         if source.dims and self.sample_dims and set(self.sample_dims) < set(source.dims):

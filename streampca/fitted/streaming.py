@@ -27,8 +27,11 @@ from streampca.fitted.checking import Checker
 from streampca.fitted.fit import Fit
 from streampca.fitted.fitting import Fitting
 from streampca.fitted.layout import Layout
+from streampca.sources.annotations import Roles
+from streampca.sources.base import Source
 from streampca.sources.binding import options_for
 from streampca.sources.opening import as_chunks, open_sources
+from streampca.sources.roles import with_roles
 from streampca.sources.rows import Rows
 from streampca.sources.weights import flat_weights, weights_of
 
@@ -50,7 +53,7 @@ class Streaming:
         if chunks is not None:
             streaming = cls.starting_with(chunks, weights, options, memory)
             return cls(streaming.solved, memory)
-        rows, options = inputs.first_rows(open_sources(data), options)
+        rows, options = inputs.first_rows(_weighted(open_sources(data), weights), options)
         machine = Machine.local(memory) if rows.resident else Machine.current(memory)
         fit = Fitting(rows, options, weights_of(weights, rows)).run(machine)
         return cls(Checker(machine).confirmed_fit(fit, rows).checked(), memory)
@@ -62,7 +65,7 @@ class Streaming:
         if chunks is not None:
             first = next(chunks)
             data = chain([first], chunks)
-        rows, options = inputs.first_rows(open_sources(first), options)
+        rows, options = inputs.first_rows(_weighted(open_sources(first), weights), options)
         width = options.n_selected(rows.shape[1])
         streaming = cls(Fit(options, Layout.of(rows), Summary.empty(width)), memory)
         streaming.add(data, weights)
@@ -116,9 +119,9 @@ class Streaming:
         )
         return is_block and not (layout.features.coords and layout.features.names is not None)
 
-    def rows_of(self, data: Any, needed: np.ndarray | None) -> Rows:
+    def rows_of(self, data: Any, needed: np.ndarray | None, weights: Any = None) -> Rows:
         """Aligned with the model's features, of which those `needed` must be there."""
-        sources = open_sources(data, usual=self.base.layout.variable)
+        sources = _weighted(open_sources(data, usual=self.base.layout.variable), weights)
         rows = inputs.rows_for(sources, self.base, needed, "IncrementalPCA")
         has_names = all(source.dims for source in sources)
         if not has_names and self.base.layout.features.names is not None:
@@ -141,7 +144,7 @@ class Streaming:
         else:
             grown, chunks = self.copy(), as_chunks(data)
             if chunks is None:
-                rows = grown.rows_of(data, self.base.options.columns)
+                rows = grown.rows_of(data, self.base.options.columns, weights)
                 grown._add_rows(rows, weights_of(weights, rows))
             else:
                 grown._add_chunks(chunks, weights)
@@ -149,13 +152,16 @@ class Streaming:
         self._fit = self._scorer = None
 
     def _add_chunks(self, chunks: Iterator[Any], weights: Any) -> None:
-        done = 0
+        done, is_column = 0, isinstance(weights, str)
         for chunk in chunks:
-            rows = self.rows_of(chunk, self.base.options.columns)
+            rows = self.rows_of(chunk, self.base.options.columns, weights)
             part = np.ravel(weights)[done : done + rows.shape[0]] if np.ndim(weights) else weights
-            self._add_rows(rows, flat_weights(part, rows.shape[:1]))
+            self._add_rows(
+                rows, rows.weights() if is_column else flat_weights(part, rows.shape[:1])
+            )
             done += rows.shape[0]
-        flat_weights(weights, (done,))  # None may be left over.
+        if not is_column:
+            flat_weights(weights, (done,))  # None may be left over.
 
     def _add_rows(self, rows: Rows, weights: np.ndarray | None) -> None:
         assert self._stream is not None
@@ -169,6 +175,11 @@ class Streaming:
             for (start, stop), block in zip(spans, rows.blocks(spans, partition.room), strict=True):
                 own = None if weights is None else weights[start:stop]
                 _feed(self._stream, block, own, start)
+
+
+def _weighted(sources: list[Source], weights: Any) -> list[Source]:
+    """`sample_weight` may name a column."""
+    return with_roles(sources, Roles.of(None, weights))
 
 
 def _feed(stream: Stream, block: Block, weights: np.ndarray | None, start: int) -> None:

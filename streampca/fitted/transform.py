@@ -13,8 +13,11 @@ from streampca.core.threads import allowing
 from streampca.engine.machine import Machine
 from streampca.engine.mapping import PerRow, map_dask, map_rows, mean_of_rows
 from streampca.errors import InputError, require
+from streampca.fitted.fit import Fit
 from streampca.fitted.inputs import open_scores
+from streampca.fitted.patterns import as_data_array, attrs_of, grids_of
 from streampca.fitted.streaming import Streaming
+from streampca.sources.axes import Axes
 from streampca.sources.formats.arrays import from_array
 from streampca.sources.formats.frames import pandas_values
 from streampca.sources.opening import as_chunks
@@ -36,12 +39,15 @@ def apply(state: Streaming, data: Any, method: PerRow) -> Any:
         data = _in_order(state, data)
         return map_dask(data, function, function(np.empty((0, width), data.dtype), 0))
     rows = state.rows_of(data, state.solved.model.used)
-    result = _map(state, rows, method)
+    result = map_rows(rows, state.scorer, method, _machine(state, rows))
     if not _is_xarray(data):
         return result
     source, axes = rows.parts[0].source, rows.parts[0].axes[0]
     dims = [source.dims[axis] for axis in axes] if source.dims else []
-    return _labelled(result, data, dims, ["component"] * (result.ndim - len(dims)), {})
+    like = data.expand_dims([dim for dim in dims if dim not in data.dims])
+    return _labelled(
+        result, like, dims, *[_components(result.shape[-1])] * (result.ndim - len(dims))
+    )
 
 
 def mean(state: Streaming, data: Any, method: PerRow) -> float:
@@ -52,16 +58,13 @@ def mean(state: Streaming, data: Any, method: PerRow) -> float:
     return mean_of_rows(rows, state.scorer, method, Machine.current(state.memory))
 
 
-def reconstruct(state: Streaming, scores: Any) -> Any:
+def reconstruct(state: Streaming, scores: Any, components: Any = None) -> Any:
     """The data that scores stand for, with the training data's axes."""
     chunks = as_chunks(scores)
     if chunks is not None:
-        return _joined(reconstruct(state, chunk) for chunk in chunks)
-    model, features, function = (
-        state.solved.model,
-        state.base.layout.features,
-        state.scorer.reconstruct,
-    )
+        return _joined(reconstruct(state, chunk, components) for chunk in chunks)
+    fit, scorer = state.solved, state.scorer.of_components(components)
+    model, features, function = fit.model, fit.layout.features, scorer.reconstruct
     k = len(model.variances)
     if _is_xarray(scores):
         scores = scores["scores"] if hasattr(scores, "data_vars") and "scores" in scores else scores
@@ -77,14 +80,33 @@ def reconstruct(state: Streaming, scores: Any) -> Any:
     elif _is_uncounted(scores) and scores.shape[1] == k:
         return map_dask(scores, function, function(np.empty((0, k), scores.dtype)))
     else:
-        flat = _map(state, open_scores(scores, model, slice(None)), Scorer.reconstruct)
-    result = flat.reshape(*flat.shape[:-1], *features.shape)
-    order = state.base.layout.axis_order(flat.ndim - 1)
-    if not _is_xarray(scores):
-        return result.transpose(order)
-    labelled = _labelled(result, scores, scores.dims[:-1], features.dims, features.coords)
-    labelled.attrs = dict(features.attrs)
+        rows = open_scores(scores, model, slice(None))
+        flat = map_rows(rows, scorer, Scorer.reconstruct, _machine(state, rows))
+
+    like = scores if _is_xarray(scores) else None
+    if like is not None:
+        dims = like.dims[:-1]
+    elif len(fit.layout.sample_dims) == flat.ndim - 1:
+        dims = fit.layout.sample_dims
+    else:
+        dims = [f"row_{axis}" if axis else "row" for axis in range(flat.ndim - 1)]
+    if features.members:
+        return _on_grids(flat, like, dims, fit, with_attrs=True)
+    order = fit.layout.axis_order(flat.ndim - 1)
+    if like is None:
+        return flat.reshape(*flat.shape[:-1], *features.shape).transpose(order)
+    labelled = _on_grids(flat, like, dims, fit, with_attrs=True)
     return labelled.transpose(*(labelled.dims[axis] for axis in order))
+
+
+def _on_grids(flat: Any, like: Any, dims: Any, fit: Fit, with_attrs: bool) -> Any:
+    """Flat features as a DataArray, or for joint variables as a Dataset."""
+    arrays = {}
+    for name, span, grid in grids_of(fit):
+        values = flat[..., span].reshape(*flat.shape[:-1], *grid.shape)
+        arrays[name] = _labelled(values, like, dims, grid)
+        arrays[name].attrs = attrs_of(grid, fit) if with_attrs else {}
+    return arrays[None] if None in arrays else require("xarray", "xarray").Dataset(arrays)
 
 
 def _names(n_components: int) -> list[str]:
@@ -93,18 +115,17 @@ def _names(n_components: int) -> list[str]:
 
 
 def components_on_grid(state: Streaming) -> Any:
-    model, features = state.solved.model, state.base.layout.features
-    values = np.where(model.mask, model.components, np.nan).reshape(-1, *features.shape)
-    return _labelled(values, None, ["component"], features.dims, features.coords)
+    model = state.solved.model
+    values = np.where(model.mask, model.shown.components, np.nan)
+    return _on_grids(values, None, ["component"], state.solved, with_attrs=False)
 
 
 def _in_order(state: Streaming, uncounted: Any) -> Any:
     """A Dask frame or array as an array of the model's features, aligned by a copy without rows."""
     labels = {}
     if hasattr(uncounted, "columns"):
-        variable = (
-            state.base.layout.variable if state.base.layout.variable in uncounted.columns else None
-        )
+        usual = state.base.layout.variable
+        variable = usual if isinstance(usual, str) and usual in uncounted.columns else None
         uncounted, table = pandas_values(uncounted, variable)
         labels = {"coords": table.labels(), **table.facts()}
     empty = from_array(np.empty((0, uncounted.shape[1])), **labels)
@@ -112,10 +133,9 @@ def _in_order(state: Streaming, uncounted: Any) -> Any:
     return uncounted if positions is None else uncounted[:, positions]
 
 
-def _map(state: Streaming, rows: Rows, method: PerRow) -> Any:
+def _machine(state: Streaming, rows: Rows) -> Machine:
     memory = state.memory
-    machine = Machine.local(memory) if rows.resident else Machine.current(memory, wait=False)
-    return map_rows(rows, state.scorer, method, machine)
+    return Machine.local(memory) if rows.resident else Machine.current(memory, wait=False)
 
 
 def _joined(results: Iterator[Any]) -> np.ndarray:
@@ -136,13 +156,13 @@ def _is_uncounted(data: Any) -> bool:
     return hasattr(data, "columns") or np.isnan(data.shape).tolist() == [True, False]
 
 
-def _labelled(values: Any, like: Any, dims: Any, more_dims: Any, more_coords: Any) -> Any:
-    """A DataArray with `like`'s coordinates along `dims`, and stored ones along `more_dims`."""
-    result = require("xarray", "xarray").DataArray(
-        values,
-        dims=[*dims, *more_dims],
-        coords={name: labels.to_xarray() for name, labels in more_coords.items()},
-    )
+def _components(count: int) -> Axes:
+    return Axes((count,), ("component",), {}, True)
+
+
+def _labelled(values: Any, like: Any, dims: Any, *more: Axes) -> Any:
+    """A DataArray with `like`'s coordinates along `dims`, and then some more axes."""
+    result = as_data_array(values, Axes(values.shape[: len(dims)], tuple(dims), {}, True), *more)
     if like is None:
         return result
     others = [name for name, labels in like.coords.items() if not set(labels.dims) <= set(dims)]

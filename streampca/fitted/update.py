@@ -67,7 +67,9 @@ def plan_update(
 ) -> Update:
     """Read only the new rows if that is exact. Otherwise read all again, if they still exist."""
     added = rows.take(new)
-    on_top = Update(earlier, added, Fitting(added, options, prior=earlier), checker)
+    on_top = Update(
+        earlier, added, Fitting(added, options, weights_for(earlier, added), prior=earlier), checker
+    )
     if not replace(earlier, options=options).rereads:
         return on_top
     try:
@@ -81,6 +83,17 @@ def plan_update(
         return on_top
 
 
+def weights_for(earlier: Fit, rows: Rows) -> np.ndarray | None:
+    """New rows must have their column of weights, if the earlier ones had."""
+    weights, column = rows.weights(), earlier.layout.roles.weight
+    if weights is None and column is not None:
+        raise InputError(
+            f"The model's rows were weighted by the column {column!r}, which {rows.name} lacks. "
+            "Add it, or name another with `sample_weight`."
+        )
+    return weights
+
+
 def refitting(
     earlier: Fit, rows: Rows, new: Spans, options: Options, checker: Checker, unwritten: str
 ) -> Fitting:
@@ -88,8 +101,10 @@ def refitting(
     added, weights = rows.take(new), earlier.sample_weights
     if earlier.is_weighted and weights is None:
         raise InputError("Their sample weights were not kept.")
-    if weights is not None:
-        weights = np.concatenate([weights, np.ones(added.shape[0])])
+    more = weights_for(earlier, added)
+    if weights is not None or more is not None:
+        before = np.ones(earlier.summary.n_rows) if weights is None else weights
+        weights = np.concatenate([before, np.ones(added.shape[0]) if more is None else more])
     parts: list[Part] = []
     for part in [*_recorded_parts(earlier, rows, checker, unwritten), *added.parts]:
         if parts and parts[-1].source is part.source and parts[-1].stop == part.start:
@@ -107,7 +122,7 @@ def _recorded_parts(fit: Fit, given: Rows, checker: Checker, unwritten: str) -> 
     others, places = [], [part.source.location for part in given.parts]
     storage_options = next((place.options for place in places if place and place.options), None)
     for identity in dict.fromkeys(s.source for s in held if s.source not in known):
-        source = open_identity(identity, unwritten, storage_options)
+        source = open_identity(identity, unwritten, storage_options, fit.layout.features)
         [part] = rows_for([source], fit, fit.options.columns, "the model").parts
         others.append(replace(part, offset=offset))
         offset += part.n_source_rows

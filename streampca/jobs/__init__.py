@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from streampca.jobs.config import Config
     from streampca.jobs.demo_job import demo
+    from streampca.jobs.export_job import export
     from streampca.jobs.fit_job import fit
     from streampca.jobs.info_job import info
     from streampca.jobs.merge_job import merge
@@ -25,6 +26,7 @@ __all__ = [
     "Config",
     "Result",
     "demo",
+    "export",
     "fit",
     "info",
     "merge",

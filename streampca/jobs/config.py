@@ -11,9 +11,10 @@ from typing import Any
 from streampca.errors import InputError
 from streampca.jobs.settings import FIELDS, TAKES
 
-_LISTS = ("sample_axes", "columns")
+_LISTS = ("sample_axes", "columns", "exclude", "components", "missing_values")
+_LISTS_OF_NAMES = ("variable", "index")
 # These stay text even where they look like numbers.
-_TEXTS = ("variable", "scheduler", "rows", "feature_weights", "memory")
+_TEXTS = ("sample_weight", "preprocess", "scheduler", "rows", "feature_weights", "memory")
 _PATHS = ("source", "model", "out")
 
 
@@ -102,7 +103,10 @@ def parse(name: str, text: Any) -> Any:
     if name == "storage_options":
         return _pairs(text)
     if name in _LISTS:
-        return [_number_or_text(item.strip(), int) for item in text.split(",")]
+        kinds = (int, float) if name == "missing_values" else (int,)
+        return [_number_or_text(item.strip(), *kinds) for item in text.split(",")]
+    if name in _LISTS_OF_NAMES:
+        return [item.strip() for item in text.split(",")] if "," in text else text
     if name == "n_components" and text == "all":
         return None
     return _number_or_text(text, int, float)

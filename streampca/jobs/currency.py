@@ -32,7 +32,8 @@ def kind_of(fit: Fit, rows: Rows) -> str:
     """All that must be the same for new rows to belong in an existing output."""
     samples = rows.samples
     layout = (samples.dims, samples.shape[1:], sorted(samples.coords), score_dtype(rows.dtype).name)
-    return digest(fit.model.id, fit.options.missing, layout)
+    codes = fit.options.missing_values or ()
+    return digest(fit.model.id, fit.options.missing, layout, *codes)
 
 
 def labels_of(rows: Rows) -> str:

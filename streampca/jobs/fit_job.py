@@ -39,7 +39,7 @@ def fit(source: Any, model: PathLike, **keywords: Unpack[FitKeywords]) -> Result
     """
     given, settings = split("fit", keywords)
     rows, options = inputs.for_fitting(source, given, settings)
-    fitting = Fitting(rows, options)
+    fitting = Fitting(rows, options, rows.weights())
     folder, name = inputs.file_in_folder(inputs.place(model, source, settings))
     with inputs.machine_for(settings) as machine:
         plan = fitting.plans(machine)[0].describe()

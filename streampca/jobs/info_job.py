@@ -7,12 +7,14 @@ from typing import Any, Unpack
 
 import numpy as np
 
+from streampca.core.options import Options
 from streampca.jobs.settings import InfoKeywords, split, with_keywords
 from streampca.location import Location
 from streampca.report.numbers import options_in_words
 from streampca.sources import joining
 from streampca.sources.opening import open_sources
 from streampca.sources.paths import is_path
+from streampca.sources.roles import with_roles
 from streampca.storage import model_file
 
 
@@ -44,7 +46,9 @@ def info(path: Any, **keywords: Unpack[InfoKeywords]) -> dict[str, Any]:
     if place is not None and place.version() and model_file.is_model(place):
         return _model(place)
     sources = open_sources(path, settings.variable, "fill", None, settings.storage_options)
-    rows = joining.for_new_model(sources, given.get("sample_axes", (0,)))
+    sources = with_roles(sources, settings.roles)
+    default = (0,) if len(sources) == 1 else 0  # One map is shown, though a fit would refuse it.
+    rows = joining.for_new_model(sources, Options(sample_axes=given.get("sample_axes", default)))
     part = rows.parts[0]
     source = part.source
     chunks = source.chunks and [
@@ -80,7 +84,7 @@ def _model(place: Location) -> dict[str, Any]:
         "feature_axes": str(fit.layout.features),
         "components": len(model.variances),
         "variance_kept": float(model.variance_ratios.sum()),
-        "explained_variance": model.variances.tolist(),
+        "explained_variance": model.shown.variances.tolist(),
         "solver": fit.solver,
         "can_merge": True,
         "merges_exactly": not fit.summary.is_truncated and fit.summary.fills is None,

@@ -21,6 +21,7 @@ from streampca.location import Location, PathLike
 from streampca.sources.base import Source
 from streampca.sources.opening import open_sources
 from streampca.sources.paths import is_path
+from streampca.sources.roles import with_roles
 from streampca.sources.rows import Rows
 from streampca.storage import model_file
 from streampca.storage.checkpoints import Checkpoints
@@ -30,10 +31,11 @@ from streampca.storage.outputs import Outputs, finish_commits
 log = logging.getLogger("streampca")
 
 
-def sources_of(data: Any, settings: Settings, usual: str | None = None) -> list[Source]:
-    return open_sources(
+def sources_of(data: Any, settings: Settings, usual: Any = None) -> list[Source]:
+    sources = open_sources(
         data, settings.variable, settings.unwritten, usual, settings.storage_options
     )
+    return with_roles(sources, settings.roles)
 
 
 def place(path: PathLike | Location, source: Any, settings: Settings) -> Location:
@@ -73,7 +75,8 @@ def model_to_apply(
     if not settings.dry_run:
         finish_commits(folder, names)
     fit = model_file.load(model, to_apply=True)
-    return fit.with_options(replace(fit.options, missing=given.get("missing", fit.options.missing)))
+    options = {name: value for name, value in given.items() if name != "sample_axes"}
+    return fit.with_options(replace(fit.options, **options))
 
 
 def checker_for(machine: Machine, outputs: Outputs | None) -> Checker:
@@ -92,13 +95,13 @@ def machine_for(settings: Settings) -> Iterator[Machine]:
 
 def locations(rows: Rows) -> list[Location | None]:
     """Where the data is, with the group around an array, which is not ours to write in either."""
-    found = [part.source.location for part in rows.parts]
+    sources = [source for part in rows.parts for source in part.source.members]
     groups = [
-        place.parent
-        for place, part in zip(found, rows.parts, strict=True)
-        if place and getattr(part.source, "group", None) is not None and not part.source.variable
+        source.location.parent
+        for source in sources
+        if source.location and getattr(source, "group", None) is not None and not source.variable
     ]
-    return [*found, *groups]
+    return [*(source.location for source in sources), *groups]
 
 
 def file_in_folder(target: Location) -> tuple[Location, str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any, Unpack
 
+from streampca.core.options import Options
 from streampca.errors import InputError
 from streampca.fitted import record
 from streampca.fitted.checking import Checker
@@ -92,6 +93,7 @@ def request_for(source: Any, given: dict[str, Any], settings: Settings) -> intak
         source,
         given,
         settings.variable,
+        settings.roles,
         settings.unwritten,
         settings.storage_options,
         settings.span,
@@ -105,7 +107,7 @@ def _planned(request: intake.Request, folder: Folder, checker: Checker) -> Resul
     if found.arrivals is None:
         return Result("monitor", 0)
     rows, k = found.arrivals.rows, 1 if fit is None else len(fit.model.variances)
-    plan = scoring.plan_scoring(rows, checker.machine, k, by_columns=False)[0].describe()
+    plan = scoring.plan_scoring(rows, checker.machine, k, Options(), by_columns=False)[0].describe()
     return Result("monitor", rows.shape[0], plan=plan | {"batches": len(found.arrivals.spans)})
 
 

@@ -146,7 +146,7 @@ class Run:
             Scorer(screen.fit.model, screen.fit.options), screen.limits, arrivals.edges
         )
         partition, _ = scoring.plan_scoring(
-            rows, machine, len(screen.fit.model.variances), by_columns=False
+            rows, machine, len(screen.fit.model.variances), screen.fit.options, by_columns=False
         )
         reduction = Reduction("screen", watcher.of_block, Watched.merge)
         screened = Evidence(

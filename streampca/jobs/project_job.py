@@ -4,19 +4,23 @@ from __future__ import annotations
 
 from typing import Any, Unpack
 
-from streampca.jobs import inputs, scoring
+from streampca.engine.machine import Machine
+from streampca.fitted.fit import Fit
+from streampca.jobs import inputs, scoring, to_parquet
 from streampca.jobs.currency import held_in, is_current
 from streampca.jobs.result import Result
 from streampca.jobs.settings import ProjectKeywords, split, with_keywords
 from streampca.location import PathLike
-from streampca.storage.outputs import claim
+from streampca.sources.rows import Rows
+from streampca.storage import score_table
+from streampca.storage.outputs import Outputs, claim
 
 
 @with_keywords
 def project(
     source: Any, model: PathLike, out: PathLike, **keywords: Unpack[ProjectKeywords]
 ) -> Result:
-    """Write the scores of some data. A rerun with the same model adds only the new rows.
+    """Write the scores of some data. A rerun adds only the new rows to a Zarr group.
 
     Parameters
     ----------
@@ -25,7 +29,8 @@ def project(
     model : path
         The model's .npz file.
     out : path
-        The Zarr group to write, with the array `scores`.
+        The Zarr group to write, with the array `scores`. Or a file that ends in .parquet, with
+        the index columns and a column of vectors, `scores`.
     {keywords}
 
     Returns
@@ -48,10 +53,14 @@ def project(
     rows = inputs.for_model(source, fit, given, settings, fit.model.used)
     n_rows = rows.shape[0]
     with inputs.machine_for(settings) as machine:
-        plan = scoring.plan_scoring(rows, machine, len(fit.model.variances))[0].describe()
+        plan = scoring.plan_scoring(rows, machine, len(fit.model.variances), fit.options)[
+            0
+        ].describe()
         if settings.dry_run:
             return Result("project", n_rows, plan=plan)
         with claim(folder, [name], [*inputs.locations(rows), stored]) as outputs:
+            if name.endswith(".parquet"):
+                return _into_parquet(rows, fit, machine, outputs, plan)
             checker = inputs.checker_for(machine, outputs)
             held = held_in(folder / name, "scores", fit, rows, checker)
             if is_current(folder / name, held, rows):
@@ -60,3 +69,13 @@ def project(
             done.confirmed(checker, rows).finish()
             written = outputs.commit()
     return Result.of("project", n_rows, fit, outputs=written, plan=plan, **done.counts)
+
+
+def _into_parquet(
+    rows: Rows, fit: Fit, machine: Machine, outputs: Outputs, plan: dict[str, Any]
+) -> Result:
+    scope = to_parquet.scope_of(fit, rows)
+    if scope and scope == score_table.notes_at(outputs.folder / outputs.names[0]).get("scope"):
+        return Result.of("project", rows.shape[0], fit)
+    counts = to_parquet.write(rows, fit, machine, outputs)
+    return Result.of("project", rows.shape[0], fit, outputs=outputs.commit(), plan=plan, **counts)

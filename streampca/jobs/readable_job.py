@@ -8,7 +8,7 @@ from typing import Any, Unpack
 from streampca.errors import InputError
 from streampca.jobs import inputs
 from streampca.jobs.monitor_job import request_for
-from streampca.jobs.settings import ProjectKeywords, split, with_keywords
+from streampca.jobs.settings import ReadingKeywords, split, with_keywords
 from streampca.location import PathLike
 from streampca.monitoring import intake
 from streampca.monitoring.folder import Folder
@@ -19,7 +19,7 @@ log = logging.getLogger("streampca")
 
 
 @with_keywords
-def readable(source: Any, out: PathLike, **keywords: Unpack[ProjectKeywords]) -> Sources:
+def readable(source: Any, out: PathLike, **keywords: Unpack[ReadingKeywords]) -> Sources:
     """Open data as `monitor` does, so that one bad night does not stop another job.
 
     Files that it cannot read are left out, with a warning. Absent columns, deleted chunks and

@@ -15,10 +15,12 @@ from streampca.engine.partition import divide_for_output
 from streampca.engine.reduction import Reduction, Runner
 from streampca.fitted import record
 from streampca.fitted.inputs import open_scores
+from streampca.fitted.patterns import attrs_of, grids_of
 from streampca.jobs import inputs
 from streampca.jobs.result import Result
 from streampca.jobs.settings import ReconstructKeywords, split, with_keywords
 from streampca.location import PathLike
+from streampca.sources.annotations import array_name
 from streampca.storage import results
 from streampca.storage.checkpoints import digest
 from streampca.storage.outputs import claim
@@ -28,7 +30,9 @@ from streampca.storage.outputs import claim
 def reconstruct(
     scores: Any, model: PathLike, out: PathLike, **keywords: Unpack[ReconstructKeywords]
 ) -> Result:
-    """Write the data that some scores stand for, in its original shape and units.
+    """Write the data that some scores stand for, in its original shape.
+
+    It is in the original units too, unless the model has `preprocess`: those steps are not undone.
 
     Parameters
     ----------
@@ -37,7 +41,7 @@ def reconstruct(
     model : path
         The model's .npz file.
     out : path
-        The Zarr group to write, with the array `reconstruction`.
+        The Zarr group to write, with the array `reconstruction`, or one for each joint variable.
     {keywords}
 
     Returns
@@ -57,6 +61,7 @@ def reconstruct(
     folder, name = inputs.file_in_folder(inputs.place(out, scores, settings))
     fit = inputs.model_to_apply(stored, given, settings, folder, name)
     rows = open_scores(scores, fit.model, settings.span, settings.storage_options)
+    scorer = Scorer(fit.model, fit.options).of_components(settings.components)
     n_rows, features, dtype = rows.shape[0], fit.layout.features, score_dtype(rows.dtype)
     with inputs.machine_for(settings) as machine:
         machine, row_bytes = machine.for_rows(rows), dtype.itemsize * features.size
@@ -65,13 +70,22 @@ def reconstruct(
             return Result("reconstruct", n_rows, plan=partition.describe())
         with claim(folder, [name], [*inputs.locations(rows), stored]) as outputs:
             listed = record.listed(rows)
-            scope = digest(fit.model.id, listed, chunk) if listed else None
+            scope = digest(fit.model.id, listed, chunk, settings.components) if listed else None
             group = results.Group(outputs.group(name), fit.model.id, scope)
-            order = fit.layout.axis_order(len(rows.samples.shape))
-            target = group.array(
-                "reconstruction", rows.samples, chunk, features, dtype, order, attrs=features.attrs
-            )
-            write = partial(_write, Scorer(fit.model, fit.options), target)
+            targets = []
+            for variable, span, grid in grids_of(fit):
+                order = None if variable else fit.layout.axis_order(len(rows.samples.shape))
+                target = group.array(
+                    array_name(variable) if variable else "reconstruction",
+                    rows.samples,
+                    chunk,
+                    grid,
+                    dtype,
+                    order,
+                    attrs=attrs_of(grid, fit),
+                )
+                targets.append((span, target))
+            write = partial(_write, scorer, targets)
             runner = Runner(rows, machine, outputs.checkpoints(scope) if scope else None)
             skipped = runner.reduce(Reduction("reconstruct", write, add, group.attempt), partition)
             inputs.checker_for(machine, outputs).confirmed(rows, record.of(rows))
@@ -89,7 +103,11 @@ def reconstruct(
     )
 
 
-def _write(scorer: Scorer, target: results.Target, block: Block, start: int) -> int:
+def _write(
+    scorer: Scorer, targets: list[tuple[slice, results.Target]], block: Block, start: int
+) -> int:
     """Returns how many rows had no scores."""
-    target.write(start, scorer.reconstruct(block))
+    values = scorer.reconstruct(block)
+    for features, target in targets:
+        target.write(start, values[:, features])
     return int(np.isnan(kernels.to_dense(block[:, :1])).sum())

@@ -25,6 +25,8 @@ class Result:
         Rows that were read, and left out as missing or for their gaps.
     absent_chunks : int
         Chunks that are not stored, and were read as the fill value.
+    missing_share : float
+        Of the values of the rows reported, or else of the model's rows, those that were gaps.
     features, features_used, components, variance_kept, solver, model_id
         Of the model; `variance_kept` is a share of the training data's. None in a dry run.
     mean_error, flagged_rows, failed_gates, report
@@ -53,6 +55,7 @@ class Result:
     rows_scored: int = 0
     rows_skipped: int = 0
     absent_chunks: int = 0
+    missing_share: float = 0.0
     features: int | None = None
     features_used: int | None = None
     components: int | None = None
@@ -75,6 +78,7 @@ class Result:
 
     @classmethod
     def of(cls, job: str, rows: int, fit: Fit, report: Any = None, **rest: Any) -> Result:
+        rest["missing_share"] = (report or {}).get("missing_share", fit.summary.missing_share)
         if report is not None:
             rest["mean_error"] = report["reconstruction_error"]["mean"]
             rest["flagged_rows"] = report["flagged_rows"]

@@ -73,7 +73,7 @@ def run(source: Any, out: PathLike, **keywords: Unpack[RunKeywords]) -> Result:
             checker = inputs.checker_for(machine, outputs)
             earlier, new = _saved(folder / MODEL, rows, options, checker)
             if earlier is None:
-                fit = Fitting(rows, options).run(machine, outputs.checkpoints)
+                fit = Fitting(rows, options, rows.weights()).run(machine, outputs.checkpoints)
             elif new:
                 fit = _updated(earlier, rows, new, options, checker, outputs, settings)
             elif content := _current_report(folder, earlier, rows, settings, checker):
@@ -100,11 +100,11 @@ def _plan(rows: Rows, options: Options, machine: Machine) -> dict[str, Any]:
         plan = Fitting(rows, options).plans(machine)[0].describe()
     except TooBig as error:
         try:
-            scoring.plan_scoring(rows, machine, k)
+            scoring.plan_scoring(rows, machine, k, options)
         except TooBig as other:
             raise max(error, other, key=lambda refusal: refusal.advised) from None
         raise
-    peak = max(plan["projected_peak"], scoring.plan_scoring(rows, machine, k)[0].peak)
+    peak = max(plan["projected_peak"], scoring.plan_scoring(rows, machine, k, options)[0].peak)
     return plan | {"passes": plan["passes"] + 1, "projected_peak": peak}
 
 
@@ -122,7 +122,9 @@ def _saved(
 
 
 def _reused(saved: Fit, rows: Rows, options: Options, checker: Checker) -> tuple[Fit, Spans]:
-    if saved.record is None or saved.set_aside or saved.is_weighted or not rows.is_trackable:
+    column = rows.parts[0].source.roles.weight
+    is_weighted_alike = saved.layout.roles.weight == column and saved.is_weighted == bool(column)
+    if saved.record is None or saved.set_aside or not (is_weighted_alike and rows.is_trackable):
         raise _NotReusable("it is not known whether the saved model is of these rows")
     differing = set(options.differences(saved.options)) - {"sample_axes"}
     if differing - {"n_components", "whiten"}:
@@ -133,6 +135,7 @@ def _reused(saved: Fit, rows: Rows, options: Options, checker: Checker) -> tuple
         is_in_order = False
     if not is_in_order:
         raise _NotReusable("the saved model has other features, or has them in another order")
+    saved = replace(saved, layout=replace(saved.layout, roles=rows.parts[0].source.roles))
     try:
         saved, new = new_rows(saved, rows, checker)
     except record.Rewritten:
@@ -166,7 +169,8 @@ def _updated(
     if update.fitting.prior is None or fit.accurate:
         return fit
     log.info("The stored summary is not accurate enough any more; fitting again.")
-    return Fitting(rows, options, replaces=earlier).run(checker.machine, outputs.checkpoints)
+    fitting = Fitting(rows, options, rows.weights(), replaces=earlier)
+    return fitting.run(checker.machine, outputs.checkpoints)
 
 
 def _current_report(

@@ -12,6 +12,7 @@ import numpy as np
 from streampca import transfers
 from streampca.core import kernels
 from streampca.core.blocks import ROWS, Block
+from streampca.core.options import Options
 from streampca.core.scoring import Scorer, in_pieces, score_dtype
 from streampca.engine.by_columns import ColumnScorer
 from streampca.engine.machine import Machine
@@ -94,8 +95,14 @@ def _merge(a: tuple[Statistics | None, int], b: tuple[Statistics | None, int]) -
 
 
 def plan_scoring(
-    rows: Rows, machine: Machine, k: int, step: int | None = None, by_columns: bool = True
+    rows: Rows,
+    machine: Machine,
+    k: int,
+    options: Options,
+    step: int | None = None,
+    by_columns: bool = True,
 ) -> tuple[Partition, tuple[int, ...]]:
+    by_columns = by_columns and options.allows_column_blocks
     return divide_for_output(
         rows, machine.for_rows(rows), (k, rows.shape[1]), 8 * k, step, by_columns
     )
@@ -151,7 +158,7 @@ def score(
     k, total, samples, kind = len(model.variances), rows.shape[0], rows.samples, kind_of(fit, rows)
     chunks = results.chunks_of(outputs.folder / scores, "scores")[:-1] if scores and held else None
     partition, chunk = plan_scoring(
-        rows, machine, k, int(np.prod(chunks)) if chunks else None, not watcher
+        rows, machine, k, fit.options, int(np.prod(chunks)) if chunks else None, not watcher
     )
     held = held if chunk == chunks else ()
     kept, first, remaining = record.size(held), 0, rows

@@ -6,9 +6,9 @@ import inspect
 import math
 import re
 import textwrap
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, TypedDict, TypeVar
+from typing import TYPE_CHECKING, Any, TypedDict, TypeVar
 
 from streampca.core.options import (
     UNWRITTEN,
@@ -21,12 +21,17 @@ from streampca.core.options import (
 )
 from streampca.errors import InputError
 
+if TYPE_CHECKING:
+    from streampca.sources.annotations import Roles
+
 
 @dataclass(frozen=True, repr=False)  # They may hold secrets.
 class Settings:
     """What to read, where to run, and when to raise an alarm."""
 
-    variable: str | None = option(None, "The array to use, where a source holds several.")
+    variable: Any = option(None, "The array to use, or several as joint features, such as u,v.")
+    index: Any = option(None, "Columns that label the rows in the outputs, such as id,time.")
+    sample_weight: str | None = option(None, "The column that has each row's weight.")
     unwritten: str = option("error", "What rows without a stored chunk mean.", UNWRITTEN)
     storage_options: Any = option(None, "For the object store, such as anon=true.")
     rows: Any = option(None, "Use only rows START:STOP, counted over all sources.")
@@ -46,6 +51,7 @@ class Settings:
     accept: bool = option(False, "Make the rows that failed last the new baseline.")
     revert: bool = option(False, "Go back to the model before the last run that learned.")
     new_only: bool = option(False, "Report only the rows that the model has not seen.")
+    components: Any = option(None, "Use only these components, counted from 0, such as 0,2.")
     set_aside: bool = option(False, "Record the new rows as seen without learning from them.")
 
     def __post_init__(self) -> None:
@@ -58,12 +64,18 @@ class Settings:
             is_absent = value is None and name in ("max_error", "max_flagged")
             if not (is_absent or value in ends or between(value, *ends)):
                 refuse(self, name, "a share from 0 to 1" if is_share else "a number from 0")
-        for name in ("variable", "scheduler"):
+        for name in ("sample_weight", "scheduler"):
             if not isinstance(getattr(self, name), str | None):
                 refuse(self, name, "text")
         if not isinstance(self.storage_options, Mapping | None):  # Its value may be a secret.
             raise InputError("`storage_options` must be names with values, such as anon=true.")
         _ = self.span
+
+    @property
+    def roles(self) -> Roles:
+        from streampca.sources.annotations import Roles
+
+        return Roles.of(self.index, self.sample_weight)
 
     @property
     def span(self) -> slice:
@@ -99,7 +111,10 @@ class _Shaping(TypedDict, total=False):
     standardize: bool
     solver: str
     tol: float | None
+    preprocess: Sequence[str] | None
     columns: Any
+    exclude: Any
+    sample_weight: str | None
     feature_weights: Any
     latitude_weights: bool
     half_life: float | None
@@ -112,10 +127,15 @@ class _Reaching(TypedDict, total=False):
 
 class InfoKeywords(_Reaching, total=False):
     sample_axes: Any
-    variable: str | None
+    variable: str | Sequence[str] | None
+    index: str | Sequence[str] | None
 
 
-class ReconstructKeywords(_Reaching, total=False):
+class ExportKeywords(_Reaching, total=False):
+    rotation: str | None
+
+
+class _Running(_Reaching, total=False):
     rows: str | slice | tuple[int | None, int | None] | None
     memory: str | int | None
     workers: int | None
@@ -123,9 +143,18 @@ class ReconstructKeywords(_Reaching, total=False):
     dry_run: bool
 
 
-class ProjectKeywords(InfoKeywords, ReconstructKeywords, total=False):
+class ReconstructKeywords(_Running, ExportKeywords, total=False):
+    components: Sequence[int] | None
+
+
+class ReadingKeywords(InfoKeywords, _Running, total=False):
     missing: str
+    missing_values: float | Sequence[float] | None
     unwritten: str
+
+
+class ProjectKeywords(ReadingKeywords, ExportKeywords, total=False):
+    pass
 
 
 class _Gates(TypedDict, total=False):
@@ -133,11 +162,11 @@ class _Gates(TypedDict, total=False):
     max_flagged: float | None
 
 
-class FitKeywords(_Choosing, _Shaping, ProjectKeywords, total=False):
+class FitKeywords(_Choosing, _Shaping, ReadingKeywords, total=False):
     confidence: float | None
 
 
-class UpdateKeywords(_Choosing, _Shaping, ProjectKeywords, total=False):
+class UpdateKeywords(_Choosing, _Shaping, ReadingKeywords, total=False):
     set_aside: bool
 
 
@@ -158,7 +187,7 @@ class MergeKeywords(_Choosing, _Reaching, total=False):
     confidence: float | None
 
 
-class ReportKeywords(ProjectKeywords, _Gates, total=False):
+class ReportKeywords(ReadingKeywords, _Gates, total=False):
     confidence: float | None
     new_only: bool
 
@@ -172,7 +201,8 @@ _KEYWORDS: dict[str, Any] = {
     "reconstruct": ReconstructKeywords,
     "report": ReportKeywords,
     "monitor": MonitorKeywords,
-    "readable": ProjectKeywords,
+    "readable": ReadingKeywords,
+    "export": ExportKeywords,
     "info": InfoKeywords,
 }
 TAKES: dict[str, tuple[str, ...]] = {"demo": ()} | {

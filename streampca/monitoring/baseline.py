@@ -60,7 +60,7 @@ def screen_for(rows: Rows, options: Options, machine: Machine, most_far: float |
     """If more than the share `most_far` of the rows are far out, those are taken to be meant."""
     sample = _sample(rows, options, machine)
     options = _with_usable_features(sample, options, rows)
-    gaps = np.isnan(options.select(sample))
+    gaps = np.isnan(prepare.features(sample, options))
     sample = sample[~gaps.all(axis=1) if prepare.fills_gaps(options) else ~gaps.any(axis=1)]
     needed = 2 * (options.count or 1) + 4
     if len(sample) < needed:
@@ -94,7 +94,7 @@ def _every_so_often(step: float, block: Block, start: int) -> tuple[np.ndarray]:
 def _with_usable_features(sample: np.ndarray, options: Options, rows: Rows) -> Options:
     """The features are fixed from here on, so that one that comes alive later is ignored."""
     numbers = options.select(np.arange(sample.shape[1]))
-    present = (~np.isnan(options.select(sample))).sum(axis=0)
+    present = (~np.isnan(prepare.features(sample, options))).sum(axis=0)
     least = 0 if prepare.fills_gaps(options) else _LEAST_PRESENCE * present.max()
     patchy = numbers[(present > 0) & (present <= least)]
     if len(patchy):
@@ -111,7 +111,7 @@ def _with_usable_features(sample: np.ndarray, options: Options, rows: Rows) -> O
 
 
 def _search(sample: np.ndarray, options: Options, machine: Machine, share: float) -> Screen:
-    distances = _distances(options.select(sample))
+    distances = _distances(prepare.features(sample, options))
     is_inside = distances <= np.quantile(distances, share)
     for _ in range(_MOST_ROUNDS):
         fit = _fit(sample[is_inside], options, machine)
@@ -133,7 +133,7 @@ def _distances(values: np.ndarray) -> np.ndarray:
 
 
 def _fit(sample: np.ndarray, options: Options, machine: Machine) -> Fit:
-    rows = joining.for_new_model([from_array(sample)], 0)
+    rows = joining.for_new_model([from_array(sample)], Options())
     count = options.count and min(options.count, len(sample))
     quick = replace(
         options, half_life=None, solver="auto", n_components=count or options.n_components

@@ -22,11 +22,13 @@ from streampca.location import Location
 from streampca.monitoring import arrivals, moves
 from streampca.monitoring.arrivals import Arrivals
 from streampca.monitoring.ledger import Batch, Ledger
+from streampca.sources.annotations import Roles
 from streampca.sources.base import Source
 from streampca.sources.failures import Unreadable
 from streampca.sources.opening import Sources, open_identity, open_sources
 from streampca.sources.part import Part
 from streampca.sources.paths import files_of, is_path
+from streampca.sources.roles import with_roles
 from streampca.sources.rows import Rows
 
 # Put before the seal of a file that could not be read, so that it is tried again.
@@ -39,7 +41,8 @@ class Request:
 
     source: Any
     options: Mapping[str, Any]  # Of the model, as far as they were given.
-    variable: str | None
+    variable: Any
+    roles: Roles
     unwritten: str
     storage_options: Mapping[str, Any] | None
     span: slice
@@ -225,7 +228,7 @@ def opened(
         try:
             usual = fit.layout.variable if fit else None
             [source] = open_sources(item, request.variable, request.rule, usual)
-            source = replace(source, is_lenient=True)
+            [source] = with_roles([replace(source, is_lenient=True)], request.roles)
             if fit is not None:
                 _aligned([source], request, fit)
         except InputError as error:
@@ -279,7 +282,11 @@ def _with_mates(
 
 
 def _mate(name: str, request: Request, fit: Fit) -> Source:
-    source = replace(open_identity(name, request.rule, request.storage_options), is_lenient=True)
+    source = replace(
+        open_identity(name, request.rule, request.storage_options, fit.layout.features),
+        is_lenient=True,
+    )
+    [source] = with_roles([source], request.roles)
     _aligned([source], request, fit)
     return source
 

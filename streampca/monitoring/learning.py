@@ -17,6 +17,7 @@ from streampca.engine.plan import plan_summary
 from streampca.engine.reduction import Runner
 from streampca.errors import InputError
 from streampca.fitted.fit import Fit
+from streampca.fitted.update import weights_for
 from streampca.monitoring.folder import Folder
 from streampca.monitoring.gates import Evidence
 from streampca.monitoring.ledger import Batch, Ledger
@@ -38,8 +39,10 @@ def with_count_fixed(fit: Fit) -> Fit:
 def summary_of(evidence: Evidence, batch: int, into: Fit | None, machine: Machine) -> Summary:
     """Of a batch's sound rows, to be merged `into` a model or to begin one."""
     rows, is_sound = evidence.arrivals.rows_of(batch), evidence.is_sound[evidence.span(batch)]
-    weights = None if is_sound.all() else is_sound.astype(float)
     like = evidence.fit
+    weights = weights_for(like, rows)
+    if not is_sound.all():
+        weights = is_sound * (1.0 if weights is None else weights)
     # With more rows than features, a factor was chosen for a spectrum too steep for a scatter.
     is_steep = like.solver == "svd" and like.summary.n_used > 2 * like.summary.width
     plan = plan_summary(

@@ -33,6 +33,7 @@ _MOST_PIXELS = 70_000  # In a map: about what its figure can show, and it bounds
 _BAR_HEIGHT = 0.4  # Of the distance between features, so that pairs of bars leave a gap.
 _WIDTH_OVER_GAP = 20  # A picture's width over the gap to its neighbour: just enough to part them.
 _HIDDEN_SHARE = 0.01  # Of the points: the least ones, which may fall off a logarithmic axis.
+_MOST_ERROR_BARS = 40  # More would run into each other.
 
 
 def axes_for(
@@ -115,7 +116,7 @@ def _flags(report: Report, errors: np.ndarray, t2: np.ndarray) -> np.ndarray:
 def explained_variance(report: Report, ax: PlotAxes | None = None) -> PlotAxes:
     """Draw each component's share of the training variance, and their running total.
 
-    The shares are bars and the total is a line, both in percent.
+    The shares are bars, with North's sampling errors, and the total is a line. All are in percent.
 
     Parameters
     ----------
@@ -143,6 +144,13 @@ def explained_variance(report: Report, ax: PlotAxes | None = None) -> PlotAxes:
     shares = 100 * np.array(report["explained_variance_ratio"])
     edges = np.arange(len(shares) + 1) + 0.5
     ax.stairs(shares, edges, fill=True, color=INK, alpha=0.45)
+    if "sampling_error" in report and shares.any():
+        to_percent = shares[0] / report["explained_variance"][0]
+        errors = to_percent * np.array(report["sampling_error"][:_MOST_ERROR_BARS])
+        places = np.arange(len(errors))
+        ax.errorbar(
+            places + 1, shares[places], errors, fmt="none", color=INK, capsize=2, linewidth=1
+        )
     _line_by_component(ax, shares.cumsum())
     ax.set(ylim=(0, 104), yticks=[0, 25, 50, 75, 100])  # With room for a marker at 100.
     return ax
@@ -474,6 +482,13 @@ def component(fit: Fit, index: int = 0, ax: PlotAxes | None = None) -> PlotAxes:
     """One component: a map for features on a grid, bars for named ones, otherwise a line."""
     features = fit.layout.features
     values = np.where(fit.model.mask, fit.model.components[index], np.nan)
+    grids = [(name, values[at], own) for name, at, own in features.spans() if len(own.shape) > 1]
+    if grids:  # Of joint variables, the one that has most of this component.
+        name, part, grid = max(grids, key=lambda each: np.nansum(each[1] ** 2))
+        if np.nansum(part**2) > 0 and len(grid.plane) == 2:
+            ax = _map(part, grid, ax)
+            ax.set_xlabel(f"{name}, by {ax.get_xlabel()}", parse_math=False)
+            return ax
     if len(features.plane) == 2:
         return _map(values, features, ax)
     if features.names is not None or len(values) <= FEW_FEATURES:

@@ -67,6 +67,8 @@ def build(
     content = about | {
         "explained_variance": model.variances,
         "explained_variance_ratio": model.variance_ratios,
+        "sampling_error": derived.sampling_errors(model.variances, model),
+        "missing_share": statistics.n_gaps / (count * np.count_nonzero(model.mask)),
         "reconstruction_error": {
             "mean": mean_error,
             "max": largest_error,
@@ -231,7 +233,7 @@ def _worst_rows(fit: Fit, rows: Rows, statistics: Statistics) -> list[dict[str, 
     used = np.flatnonzero(fit.model.mask)
     divisors = _divisors(fit)
     entries = []
-    for i, label in enumerate(rows.samples.labels(worst.rows)):
+    for i, label in enumerate(rows.samples.row_labels(worst.rows)):
         part, row = rows.locate(int(worst.rows[i]))
         if part.source is not rows.parts[-1].source or part.offset:
             # With several sources, the overall number does not say where to look.

@@ -74,6 +74,7 @@ class Statistics:
     """What the report needs of some scored rows."""
 
     scored: int
+    n_gaps: int
     score_squares: np.ndarray  # (k,) sums of squared scores, not whitened
     feature_errors: np.ndarray
     feature_sums: np.ndarray
@@ -88,6 +89,7 @@ class Statistics:
     def merge(self, other: Statistics) -> Statistics:
         return Statistics(
             self.scored + other.scored,
+            self.n_gaps + other.n_gaps,
             self.score_squares + other.score_squares,
             self.feature_errors + other.feature_errors,
             self.feature_sums + other.feature_sums,
@@ -149,6 +151,7 @@ class Gatherer:
             worst_rows = [block[row : row + 1] for row in local[top]]
         return Statistics(
             scored=len(local),
+            n_gaps=scored.n_gaps,
             score_squares=np.einsum("ij,ij->j", scores, scores, dtype=np.float64),
             feature_errors=scored.feature_errors,
             feature_sums=scored.feature_sums,

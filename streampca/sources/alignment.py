@@ -44,7 +44,33 @@ def align(
     that are not among the `needed` positions, for which any position is returned. With
     `broadcast`, it may lack whole axes too. `name` and `expecting` are the two sides in messages.
     """
+    if given.members and (wanted.members or wanted.named):
+        return _by_member(given, wanted, name, expecting, needed)
+    if wanted.members and given.named:
+        raise _other_variables(given, wanted, name, expecting)
     return _Alignment(given, wanted, name, expecting, broadcast).positions(needed)
+
+
+def _by_member(
+    given: Axes, wanted: Axes, name: str, expecting: str, needed: np.ndarray | None
+) -> np.ndarray | None:
+    if not wanted.members or wanted.members.keys() - given.members.keys():
+        raise _other_variables(given, wanted, name, expecting)
+    starts = {key: span.start for key, span, _ in given.spans()}
+    positions = np.empty(wanted.size, np.intp)
+    for key, span, ours in wanted.spans():
+        inside = None if needed is None else needed[(needed >= span.start) & (needed < span.stop)]
+        own = None if inside is None else inside - span.start
+        found = align(given.members[key], ours, f"{key!r} of {name}", expecting, own)
+        positions[span] = starts[key] + (np.arange(ours.size) if found is None else found)
+    return None if np.array_equal(positions, np.arange(given.size)) else positions
+
+
+def _other_variables(given: Axes, wanted: Axes, name: str, expecting: str) -> InputError:
+    theirs, ours = (
+        listed(list(each.members) or [each.variable or "one variable"]) for each in (given, wanted)
+    )
+    return InputError(f"{name} holds {theirs}, but {expecting} is expecting {ours}. Give those.")
 
 
 def completed(features: Axes, other: Axes) -> Axes:

@@ -42,7 +42,10 @@ class Coordinate:
         if values.dtype.kind == "M":
             values = np.reshape([_time_text(time) for time in values.flat], values.shape)
         if values.dtype.kind not in "biufU":
-            text = [v.decode() if isinstance(v, bytes) else str(v) for v in values.ravel().tolist()]
+            text = [
+                v.decode(errors="backslashreplace") if isinstance(v, bytes) else str(v)
+                for v in values.ravel().tolist()
+            ]
             values = np.array(text, dtype=str).reshape(values.shape)
         native = values.astype(values.dtype.newbyteorder("="), copy=False)
         return cls(tuple(dims), native, plain_attrs(attrs or {}))
@@ -89,6 +92,17 @@ class Coordinate:
         except ValueError:
             return raw["labels"].variable
 
+    def as_dates(self) -> np.ndarray:
+        """Times as NumPy's or cftime's dates, or else as the numbers that they are stored as."""
+        unit, _, since = self.attrs["units"].partition(" since ")
+        is_numpys = (since, self.attrs.get("calendar")) == (_EPOCH, "proleptic_gregorian")
+        if is_numpys and unit in _UNITS and self.values.dtype == np.int64:
+            return self.values.astype(f"M8[{_UNITS[unit]}]")
+        try:
+            return self.to_xarray().values
+        except InputError:  # Labels are not worth installing xarray for.
+            return self.values
+
     def texts(self, digits: int = 5) -> list[str]:
         """Each label as a person would write it, in C order."""
         if not self.is_time:
@@ -97,16 +111,8 @@ class Coordinate:
                 f"{value:.{digits}g}" if isinstance(value, float) else str(value)
                 for value in values
             ]
-        unit, _, since = self.attrs["units"].partition(" since ")
         zone = " UTC" if self.attrs.get("time_zone") == "UTC" else ""
-        is_numpys = (since, self.attrs.get("calendar")) == (_EPOCH, "proleptic_gregorian")
-        if is_numpys and unit in _UNITS and self.values.dtype == np.int64:
-            times = self.values.ravel().astype(f"M8[{_UNITS[unit]}]")
-            return [_time_text(time) + zone for time in times]
-        try:
-            times = self.to_xarray().values.ravel()
-        except InputError:  # Labels are not worth installing xarray for.
-            times = self.values.ravel()
+        times = self.as_dates().ravel()
         if times.dtype.kind in "iuf":
             return [f"{value} {self.attrs['units']}" for value in times]
         return [_time_text(time) + zone for time in times]
@@ -122,6 +128,8 @@ class Axes:
     named: bool  # Whether `dims` came with the data.
     variable: str | None = None  # What the values are of, where the data has a name for that.
     attrs: dict[str, Any] = field(default_factory=dict)  # The values' own, such as `units`.
+    # For joint variables: those of each, which follow one another along the only axis here.
+    members: dict[str, Axes] = field(default_factory=dict)
 
     @classmethod
     def plain(cls, dim: str, size: int) -> Axes:
@@ -143,6 +151,13 @@ class Axes:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    def spans(self) -> Iterator[tuple[str, slice, Axes]]:
+        """Each member with its name and its flat positions."""
+        start = 0
+        for name, member in self.members.items():
+            yield name, slice(start, start + member.size), member
+            start += member.size
 
     def index(self, axis: int) -> Coordinate | None:
         """The labels that have the name of their axis."""
@@ -191,6 +206,8 @@ class Axes:
 
     def labels(self, flat: Sequence[int] | np.ndarray) -> list[str]:
         """Text that says where each position is; empty if its number says all."""
+        if self.members:
+            return [self._label_in_member(position) for position in flat]
         places, columns = np.unravel_index(np.asarray(flat, dtype=np.intp), self.shape), []
         for dim, place in zip(self.dims, places, strict=True):
             labels = self.coords.get(dim)
@@ -202,6 +219,23 @@ class Axes:
                 return [""] * len(place)
             columns.append(text if self.names is not None else [f"{dim}={t}" for t in text])
         return [", ".join(parts) for parts in zip(*columns, strict=True)]
+
+    def _label_in_member(self, position: int) -> str:
+        name, span, member = next(each for each in self.spans() if position < each[1].stop)
+        if not member.shape:
+            return name
+        return f"{name}: {member.labels([position - span.start])[0] or position - span.start}"
+
+    def row_labels(self, flat: Sequence[int] | np.ndarray) -> list[str]:
+        """As `labels`, with the further columns that label the rows of a table."""
+        if len(self.dims) > 1:
+            return self.labels(flat)
+        columns = [self.labels(flat)]
+        for name, labels in self.coords.items():
+            if labels.dims == self.dims and name != self.dims[0]:
+                texts = replace(labels, values=labels.values[flat]).texts(digits=15)
+                columns.append([f"{name}={text}" for text in texts])
+        return [", ".join(filter(None, parts)) for parts in zip(*columns, strict=True)]
 
     @property
     def plane(self) -> tuple[int, ...]:
@@ -225,9 +259,42 @@ class Axes:
         return grid
 
     def __str__(self) -> str:
+        if self.members:
+            return ", ".join(f"{name} {member}" for name, member in self.members.items())
         return (
             "(" + ", ".join(f"{d}: {n:,}" for d, n in zip(self.dims, self.shape, strict=True)) + ")"
         )
+
+
+def side_by_side(features: Axes) -> list[tuple[str, slice, Axes]]:
+    """The `spans` of joint variables, fit for one Dataset.
+
+    There a name has one meaning, so where two grids differ the later one's names get a suffix.
+    """
+    sizes: dict[str, int] = {}
+    coords: dict[str, Coordinate] = {}
+    found = []
+    for name, span, member in features.spans():
+        lengths = dict(zip(member.dims, member.shape, strict=True))
+        clashing = {dim for dim, length in lengths.items() if sizes.get(dim, length) != length}
+        clashing |= {key for key, c in member.coords.items() if not _is_copy(coords.get(key, c), c)}
+        clashing |= {key for key, c in member.coords.items() if clashing & set(c.dims)}
+        member = _renamed(member, {key: f"{key}_{name}" for key in clashing})
+        sizes |= dict(zip(member.dims, member.shape, strict=True))
+        coords |= member.coords
+        found.append((name, span, member))
+    return found
+
+
+def _renamed(axes: Axes, names: Mapping[str, str]) -> Axes:
+    def new(keys: Sequence[str]) -> tuple[str, ...]:
+        return tuple(names.get(key, key) for key in keys)
+
+    coords = {names.get(key, key): replace(c, dims=new(c.dims)) for key, c in axes.coords.items()}
+    attrs = dict(axes.attrs)
+    if attrs.get("grid_mapping") in names:
+        attrs["grid_mapping"] = names[attrs["grid_mapping"]]
+    return replace(axes, dims=new(axes.dims), coords=coords, attrs=attrs)
 
 
 def is_vertical(name: str, labels: Coordinate) -> bool:

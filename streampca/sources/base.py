@@ -13,7 +13,8 @@ import numpy as np
 from streampca import transfers
 from streampca.core.blocks import Block
 from streampca.location import Location
-from streampca.sources.axes import Coordinate
+from streampca.sources.annotations import Annotations, Roles, array_name
+from streampca.sources.axes import Axes, Coordinate
 from streampca.sources.failures import reading
 from streampca.sources.packing import Packing
 from streampca.sources.receipt import Receipt
@@ -48,6 +49,11 @@ class Source:
     unwritten: str | None = None  # What rows without a stored chunk mean, if there can be any.
     # Whether to read as gaps: inf, values whose squares near it, and named features that it lacks.
     is_lenient: bool = False
+
+    # What else is known of the rows and the features, by name.
+    annotations: Annotations | None = None
+    roles: Roles = Roles()
+    own_index: tuple[str, ...] = ()  # A pandas index that does more than count the rows.
 
     # How they are best read.
     # For each axis, a chunk's length or the positions where chunks meet. None: any box is cheap.
@@ -106,9 +112,35 @@ class Source:
     def coordinates(self, axes: Sequence[int]) -> dict[str, Coordinate]:
         """The labels that vary along these axes at most."""
         if self.coords is None:
-            return self.read_coordinates(axes)
-        dims = {self.dims[axis] for axis in axes} if self.dims else set()
-        return {name: labels for name, labels in self.coords.items() if set(labels.dims) <= dims}
+            found = self.read_coordinates(axes)
+        else:
+            dims = {self.dims[axis] for axis in axes} if self.dims else set()
+            found = {name: each for name, each in self.coords.items() if set(each.dims) <= dims}
+        if 0 not in axes or self.annotations is None:
+            return found
+        return {array_name(name): self.annotations.read(name, 0) for name in self.index} | found
+
+    @property
+    def index(self) -> tuple[str, ...]:
+        """The annotations that label the rows."""
+        return self.roles.index or self.own_index
+
+    def with_roles(self, roles: Roles) -> Source:
+        """A table takes those columns out of its features."""
+        return self if roles == self.roles else replace(self, roles=roles)
+
+    @property
+    def members(self) -> list[Source]:
+        """The stored arrays that it is made of."""
+        return [self]
+
+    def member_features(self) -> dict[str, Axes]:
+        """For joint variables, the features of each."""
+        return {}
+
+    def arranged(self, sample_axes: Any) -> tuple[Source, Any]:
+        """The source to read if these are the sample axes, and which they are in that one."""
+        return self, sample_axes
 
     def read_coordinates(self, axes: Sequence[int]) -> dict[str, Coordinate]:
         """Those of the rows can be large, and files many, so a format reads them when asked."""
@@ -131,8 +163,10 @@ class Source:
         """The source as it is now."""
         if self.reopen is None or (self.files is not None and self.files.are_unchanged):
             return self
-        fresh = replace(self.reopen(), coords=self.coords, is_lenient=self.is_lenient)
-        return fresh.as_asked(self.unwritten, self.chosen)
+        fresh = replace(self.reopen(), is_lenient=self.is_lenient, own_index=self.own_index)
+        if self.coords is not None:  # Its labels are those in memory.
+            fresh = replace(fresh, coords=self.coords, annotations=self.annotations)
+        return fresh.as_asked(self.unwritten, self.chosen).with_roles(self.roles)
 
     def as_asked(self, unwritten: str | None, chosen: bool) -> Source:
         """With the user's word on unwritten rows, if there can be any, and on the variable."""

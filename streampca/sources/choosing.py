@@ -27,7 +27,7 @@ def choose(name: str, candidates: Sequence[str], variable: str | None) -> str:
     if variable is None and len(candidates) == 1:
         return candidates[0]
     if not candidates:
-        raise InputError(f"{name} holds no array of numbers with two or more axes.")
+        raise NoSuchVariable(f"{name} holds no array of numbers with two or more axes.")
     problem = "holds several arrays" if variable is None else f"has no array {variable!r}"
     raise NoSuchVariable(
         f"{name} {problem}. Choose one of {listed(candidates, 20)}, "

@@ -9,13 +9,17 @@ from typing import Any
 import numpy as np
 
 from streampca import transfers
+from streampca.core.options import Options
 from streampca.errors import InputError
 from streampca.sources.alignment import align, completed
+from streampca.sources.annotations import Roles
 from streampca.sources.axes import Axes
 from streampca.sources.base import LOOM_DIMS, Source
-from streampca.sources.binding import columns_for
+from streampca.sources.binding import columns_for, with_annotations
 from streampca.sources.labels import ABSENT
+from streampca.sources.one_sample import as_one_sample
 from streampca.sources.part import Part
+from streampca.sources.roles import with_usual_roles
 from streampca.sources.rows import Rows
 
 _LABELS_AT_ONCE = 16
@@ -26,8 +30,10 @@ _MAP_DIMS = (
 )
 
 
-def for_new_model(sources: Sequence[Source], sample_axes: Any, columns: Any = None) -> Rows:
+def for_new_model(sources: Sequence[Source], options: Options) -> Rows:
     """The first source that has rows sets the features, and the others are aligned with it."""
+    sample_axes = options.sample_axes
+    sources = _with_sample_axis(with_usual_roles(sources, Roles()), sample_axes)
     first = Part.of(sources[0], sample_axes)
 
     def sample_axes_of(source: Source) -> Any:
@@ -35,18 +41,17 @@ def for_new_model(sources: Sequence[Source], sample_axes: Any, columns: Any = No
         return first.dims(0) if by_name else sample_axes
 
     parts = _parts(sources, sample_axes_of)
-    name, features = parts[0].source.name, parts[0].labels(1)
-    if not features.size:
+    name, own = parts[0].source.name, parts[0].labels(1)
+    if not own.size:
         raise InputError(
             f"{name} has 0 feature(s) (shape={parts[0].source.shape}) while a minimum of 1 "
             "is required."
         )
-    if isinstance(sample_axes, int) and not sample_axes:
-        _check_not_maps(parts, features)
-    first_part = parts[0].with_digest_of(features)
-    needed = columns_for(features, columns) if len(parts) > 1 else None
+    features = with_annotations(own, parts[0].source, options)
+    needs_all = len(parts) == 1 or options.needs_all_features
+    needed = None if needs_all else columns_for(features, options)
     others, features = _aligned(parts[1:], features, name, needed)
-    return Rows([first_part, *others], features)
+    return Rows([parts[0].with_digest_of(own), *others], features)
 
 
 def for_model(
@@ -57,9 +62,8 @@ def for_model(
     expecting: str,
 ) -> Rows:
     """Aligned with a model's `features`, of which only those `needed` must be there."""
-    rows = Rows(*_aligned(_parts(sources, sample_axes_of), features, expecting, needed))
-    rows.check_usable(needed)
-    return rows
+    sources = [as_one_sample(each) if _is_one_sample(each, features) else each for each in sources]
+    return Rows(*_aligned(_parts(sources, sample_axes_of), features, expecting, needed))
 
 
 def snapshot_of(rows: Rows, span: slice = slice(None)) -> Rows:
@@ -132,25 +136,45 @@ def _with_labels(parts: Sequence[Part]) -> Iterator[tuple[Part, Axes]]:
         yield from zip(some, labels, strict=True)
 
 
-def _check_not_maps(parts: Sequence[Part], features: Axes) -> None:
+def _is_one_sample(source: Source, features: Axes) -> bool:
+    grid = max(features.members.values(), key=lambda each: len(each.shape), default=features)
+    is_grid = len(grid.shape) > 1 and sorted(source.shape) == sorted(grid.shape)
+    return is_grid and bool(source.dims) and grid.named
+
+
+def _with_sample_axis(sources: Sequence[Source], sample_axes: Any) -> Sequence[Source]:
     """By default the first axis is the rows, which nobody means if a whole file is one sample."""
-    source = parts[0].source
+    source = sources[0]
+    if not source.dims:
+        return sources
+    names = [sample_axes] if isinstance(sample_axes, str) else sample_axes
+    if isinstance(names, list | tuple) and len(names) == 1 and names[0] not in source.dims:
+        is_date = isinstance(names[0], str) and names[0] in source.coordinates(())
+        return [as_one_sample(each, names[0]) for each in sources] if is_date else sources
+    if not isinstance(sample_axes, int) or sample_axes or len(source.shape) < 2:
+        return sources
+
     if source.dims == LOOM_DIMS:
         raise InputError(
             f"{source.name} has a row for each gene. Give `sample_axes=1` to fit the cells, or "
             f"`sample_axes={LOOM_DIMS[0]!r}` for the genes."
         )
-    if source.dims and (_cuts_a_map(parts[0], features) or _are_time_steps(parts)):
-        dim = source.dims[0]
-        raise InputError(
-            f"The first axis of {source.name} is {dim}, so each row would be a slice of one map "
-            "or time step. Name the axes that index samples with `sample_axes`, as in "
-            f"`sample_axes={dim!r}` if that is meant. If each file is one sample, join them along "
-            "a new first axis, as xarray.open_mfdataset does with combine='nested'."
-        )
+    parts = [Part.along(each, (0,)) for each in sources[:2]]
+    if _are_time_steps(parts):
+        return [as_one_sample(each) for each in sources]
+    if not _cuts_a_map(parts[0]):
+        return sources
+    if len(sources) > 1 and len(source.shape) == 2:
+        return [as_one_sample(each) for each in sources]
+    raise InputError(
+        f"The first axis of {source.name} is {source.dims[0]}, so each row would be a slice of one "
+        "map or time step. Name the axes that index samples with `sample_axes`, as in "
+        f"`sample_axes={source.dims[0]!r}` if that is meant. If each file is one sample, "
+        "give them all."
+    )
 
 
-def _cuts_a_map(part: Part, features: Axes) -> bool:
+def _cuts_a_map(part: Part) -> bool:
     """Whether latitude and longitude vary both along the rows and along the features."""
     dims = part.source.dims or ()
     if not any(dim.lower() in _MAP_DIMS for dim in dims[:1]):
@@ -162,12 +186,14 @@ def _cuts_a_map(part: Part, features: Axes) -> bool:
     if len(dims) == 3 and dims[1].lower() in _MAP_DIMS and dims[2].lower() == "time":
         return True
     spanned = {dim for key in keys if key for dim in coords[key].dims}
-    return dims[0] in spanned and bool(spanned & set(features.dims))
+    return dims[0] in spanned and bool(spanned & set(dims[1:]))
 
 
 def _are_time_steps(parts: Sequence[Part]) -> bool:
     """Whether each file has one date, and the same labels down its first axis."""
     if len(parts) < 2 or parts[0].shape(0) != parts[1].shape(0) or parts[0].stop == 1:
+        return False
+    if parts[0].source.annotations is not None:
         return False
     first, second = (part.labels(0) for part in parts[:2])
     if not any(labels.is_time and not labels.dims for labels in first.coords.values()):

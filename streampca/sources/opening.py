@@ -11,10 +11,14 @@ from streampca import transfers
 from streampca.core.options import UNWRITTEN
 from streampca.errors import InputError
 from streampca.location import Location
+from streampca.sources.annotations import Roles
+from streampca.sources.axes import Axes
 from streampca.sources.base import Source, glance_at
 from streampca.sources.choosing import NoSuchVariable, check_single
+from streampca.sources.joint import SEPARATOR, Variables
 from streampca.sources.paths import files_of, is_path
 from streampca.sources.recognition import adapt, open_path
+from streampca.sources.roles import with_roles
 
 
 class Sources(tuple[Source, ...]):
@@ -23,9 +27,10 @@ class Sources(tuple[Source, ...]):
 
 def open_source(
     path: Any,
-    variable: str | None = None,
+    variable: str | Sequence[str] | None = None,
     unwritten: str = "error",
     *,
+    index: str | Sequence[str] | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Source | Sources:
     """Open some data without reading its values, to give it to an estimator or a job.
@@ -36,9 +41,12 @@ def open_source(
         A path, URL or glob of Zarr (also zipped), NetCDF, HDF5, .h5ad, Parquet or .npy data, or an
         object that is already open, such as a Zarr group or an xarray Dataset.
     variable
-        Which array to take from a container that holds several.
+        Which array to take from a container that holds several. A list makes joint features of
+        several arrays, which may be in different files.
     unwritten
         What rows without any stored chunk mean: an "error", the "fill" value, or "skip".
+    index
+        The columns of a table, or of AnnData's obs, that label the rows. They are not features.
     storage_options
         For the object store's fsspec file system, such as {"anon": True} for a public bucket.
 
@@ -55,14 +63,15 @@ def open_source(
     (100, 5)
     """
     sources = open_sources(path, variable, unwritten, storage_options=storage_options)
+    sources = with_roles(sources, Roles.of(index))
     return sources[0] if len(sources) == 1 else Sources(sources)
 
 
 def open_sources(
     data: Any,
-    variable: str | None = None,
+    variable: str | Sequence[str] | None = None,
     unwritten: str = "error",
-    usual: str | None = None,
+    usual: str | Sequence[str] | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> list[Source]:
     """One source, or several: a list of them, a glob, or a folder of Parquet files.
@@ -77,8 +86,15 @@ def open_sources(
     ]
     if not items:
         raise InputError("No data was given.")
-    opened = _side_by_side(lambda item: _sources_of(item, variable, usual), items)
-    sources = [_checked(source) for some in opened for source in some]
+    variable = _one_or_several(variable)
+    sources: list[Source] = []
+    if isinstance(variable or usual, tuple) and not isinstance(items[0], Variables | Sources):
+        sources = _joint(items, variable or usual or (), are_needed=variable is not None)
+    if not sources:
+        names = [name if isinstance(name, str) else None for name in (variable, usual)]
+        opened = _side_by_side(lambda item: _sources_of(item, *names), items)
+        sources = [source for some in opened for source in some]
+    sources = [_checked(source) for source in sources]
     rule = None if unwritten == "error" else unwritten  # An opened source may have its own.
     return [each.as_asked(rule, each.chosen or variable is not None) for each in sources]
 
@@ -91,7 +107,56 @@ def _sources_of(item: Any, variable: str | None, usual: str | None) -> list[Sour
             files = files_of(item)
             if files == [item]:
                 return [_open(item, variable, usual)]
-    return _side_by_side(lambda file: _open(file, variable, usual), files)
+    sources = _side_by_side(lambda file: _open(file, variable, usual), files)
+    # A pattern or a folder may also catch the scores that an earlier job wrote beside the data.
+    return [source for source in sources if source.model_id is None] or sources
+
+
+def _one_or_several(variable: Any) -> str | tuple[str, ...] | None:
+    if variable is None or isinstance(variable, str):
+        return variable
+    is_list = isinstance(variable, list | tuple) and all(isinstance(n, str) for n in variable)
+    if not is_list or not variable or len(set(variable)) < len(variable):
+        raise InputError(f"`variable={variable!r}` is not valid: give a name, or different names.")
+    return variable[0] if len(variable) == 1 else tuple(variable)
+
+
+def _joint(items: Sequence[Any], names: Sequence[str], are_needed: bool) -> list[Source]:
+    """The first file that has each variable makes the first source, and so on.
+
+    So the variables may share their files, or each have its own. Empty if none is found.
+    """
+    files = [
+        each
+        for item in items
+        for each in (files_of(item) if isinstance(item, Location) else [item])
+    ]
+
+    def variables_in(file: Any) -> dict[str, Source]:
+        found = {}
+        for name in names:
+            with suppress(NoSuchVariable):
+                found[name] = _open(file, name, None)
+        return found
+
+    opened = _side_by_side(variables_in, files)
+    if not (are_needed or any(opened)):
+        return []
+    for file, found in zip(files, opened, strict=True):
+        if not found:
+            _open(file, names[0], None)  # It fails, and says what the file has.
+    by_name = {name: [found[name] for found in opened if name in found] for name in names}
+    for name, sources in by_name.items():
+        if not sources:
+            _open(files[0], name, None)
+    if len({len(sources) for sources in by_name.values()}) > 1:
+        counts = ", ".join(f"{name!r} in {len(sources):,}" for name, sources in by_name.items())
+        raise InputError(
+            f"The variables are in different numbers of files ({counts}), so their samples cannot "
+            "be paired. Give each the same periods, or join them with xarray.open_mfdataset."
+        )
+    together = zip(*by_name.values(), strict=True)
+    return [Variables.of(dict(zip(names, members, strict=True))) for members in together]
 
 
 def _side_by_side(work: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
@@ -103,14 +168,20 @@ def _side_by_side(work: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]
 
 
 def open_identity(
-    identity: str, unwritten: str, storage_options: Mapping[str, Any] | None
+    identity: str, unwritten: str, storage_options: Mapping[str, Any] | None, features: Axes
 ) -> Source:
-    """The source that a record names: a path, with the key of an array in it if it has several."""
-    return open_path(*_place_of(identity, storage_options)).as_asked(unwritten, chosen=True)
+    """The source that a record of these features names: for each variable, its path and key."""
+    members = [
+        open_path(*_place_of(each, storage_options)).as_asked(unwritten, chosen=True)
+        for each in identity.split(SEPARATOR)
+    ]
+    if not features.members:
+        return members[0]
+    return Variables.of(dict(zip(features.members, members, strict=True)))
 
 
 def is_gone(identity: str, storage_options: Mapping[str, Any] | None) -> bool:
-    return not _place_of(identity, storage_options)[0].exists()
+    return not _place_of(identity.partition(SEPARATOR)[0], storage_options)[0].exists()
 
 
 def _place_of(identity: str, options: Mapping[str, Any] | None) -> tuple[Location, str | None]:
@@ -129,7 +200,11 @@ def _is_several(data: Any) -> bool:
         return True
     if _is_group_of_arrays(data[0]):
         raise _pairs()
-    return len(getattr(data[0], "shape", ())) >= 2 or hasattr(data[0], "data_vars")
+    return (
+        isinstance(data[0], Source)
+        or len(getattr(data[0], "shape", ())) >= 2
+        or hasattr(data[0], "data_vars")
+    )
 
 
 def _open(item: Any, variable: str | None, usual: str | None) -> Source:
@@ -150,7 +225,7 @@ def _checked(source: Source) -> Source:
             + ("Complex data not supported: use" if source.dtype.kind == "c" else "Convert them to")
             + " real numbers."
         )
-    if len(source.shape) < 2:
+    if len(source.shape) < (1 if isinstance(source, Variables) else 2):
         raise InputError(
             f"{source.name} has shape {source.shape}, but PCA needs rows and features. "
             "Reshape your data: (-1, 1) for one feature, or (1, -1) for one row."

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -11,6 +12,7 @@ import numpy as np
 
 from streampca.core import kernels
 from streampca.core.blocks import Block, is_sparse
+from streampca.core.options import check_weights
 from streampca.errors import InputError
 from streampca.sources.axes import Axes, boxes, is_vertical, sliced
 from streampca.sources.base import Box, Source, distinct
@@ -44,7 +46,11 @@ class Part:
 
     @classmethod
     def of(cls, source: Source, sample_axes: Any) -> Part:
-        rows = _resolve(source, sample_axes)
+        source, sample_axes = source.arranged(sample_axes)
+        return cls.along(source, resolve_axes(source, sample_axes))
+
+    @classmethod
+    def along(cls, source: Source, rows: tuple[int, ...]) -> Part:
         features = tuple(axis for axis in range(len(source.shape)) if axis not in rows)
         return cls(source, (rows, features), 0, math.prod(source.shape[axis] for axis in rows))
 
@@ -79,7 +85,10 @@ class Part:
 
     def labels(self, side: int) -> Axes:
         """The source's own, whatever `positions` makes of them."""
-        source, coords = self.source, self.source.coordinates(self.axes[side])
+        source = self.source
+        if side and (members := source.member_features()):
+            return Axes(self.shape(1), self.dims(1), {}, False, members=members)
+        coords = source.coordinates(self.axes[side])
         if side:
             # Of the labels without an axis, such as a date, only those that place the grid will
             # hold for later data too.
@@ -99,11 +108,26 @@ class Part:
         """From the source's own feature labels. Only a source with a lasting place needs one."""
         if self.source.location is None:
             return self
-        indexes = [features.index(axis) for axis in range(len(features.shape))]
-        if None in indexes:  # Then other coordinates decide the order.
-            indexes = [features.coords[key] for key in sorted(features.coords)]
-        labels = [each.values.tolist() for each in indexes if each is not None and each.dims]
+        labels = [each for own in features.members.values() or [features] for each in _order(own)]
+        weights = self.weights
+        if weights is not None:  # The checksum of the values does not cover them.
+            labels.append([hashlib.sha256(weights.tobytes()).hexdigest()])
         return replace(self, label_digest=f"{stamp(labels):x}" if labels else None)
+
+    @property
+    def weights(self) -> np.ndarray | None:
+        """Of all the source's rows, if it has a column of them."""
+        source, name = self.source, self.source.roles.weight
+        if name is None or source.annotations is None:
+            return None
+        column = source.annotations.read(name, 0)
+        if column.values.dtype.kind not in "biuf" or column.is_time:
+            raise InputError(
+                f"`sample_weight={name!r}` is not a column of numbers in {source.name}."
+            )
+        weights = column.values.astype(np.float64)
+        check_weights(weights, "sample_weight", f" of {source.name}")
+        return weights
 
     def reopened(self) -> Part:
         """The same rows of the source as it is now, which may only have grown."""
@@ -161,16 +185,20 @@ class Part:
     def read(self, rows: slice, features: slice, receipt: Receipt) -> Block:
         """Rows counted from `start`. With `positions`, only whole rows can be read."""
         own = Receipt(receipt.tolerant)
-        bands = [
-            kernels.join([self._read_box(box, own) for box in band], 1)
-            for band in self._boxes(rows, features)
-        ]
-        block = kernels.join(bands, 0)
+        block = self.values(rows, features, own)
         if not self.source.resident and self.source.lazy is None:
             self._sign(block, self.start + rows.start, features.start, receipt)
             receipt.filled += own.filled
             receipt.restamped += (self.source.name,) if own.restamped else ()
         return self.in_order(_without_absurd(block) if self.source.is_lenient else block)
+
+    def values(self, rows: slice, features: slice, receipt: Receipt) -> Block:
+        """The same in the source's own order, and with no checksum."""
+        bands = [
+            kernels.join([self._read_box(box, receipt) for box in band], 1)
+            for band in self._boxes(rows, features)
+        ]
+        return kernels.join(bands, 0)
 
     def requests(self, rows: slice, features: slice) -> list[Request]:
         """Those that `read` will make."""
@@ -273,6 +301,14 @@ class Part:
         return self.in_order(self.flattened(values))
 
 
+def _order(features: Axes) -> list[list[Any]]:
+    """The labels that decide the order of the features."""
+    indexes = [features.index(axis) for axis in range(len(features.shape))]
+    if None in indexes:
+        indexes = [features.coords[key] for key in sorted(features.coords)]
+    return [each.values.tolist() for each in indexes if each is not None and each.dims]
+
+
 def _without_absurd(block: Block) -> Block:
     kind = kernels.of(block)
     values = kind.stored_values(block)
@@ -286,7 +322,7 @@ def _without_absurd(block: Block) -> Block:
     return block
 
 
-def _resolve(source: Source, sample_axes: Any) -> tuple[int, ...]:
+def resolve_axes(source: Source, sample_axes: Any) -> tuple[int, ...]:
     count, dims, axes = len(source.shape), source.dims or (), set()
     for axis in sample_axes if isinstance(sample_axes, list | tuple) else [sample_axes]:
         if isinstance(axis, str) and axis in dims:

@@ -46,7 +46,7 @@ def _without_leftovers(matches: list[str], pattern: str, options: Mapping[str, A
     fixed = next(i for i, part in enumerate(parts) if glob.has_magic(part))
     top = Location.of("/".join(parts[:fixed]) or ("/" if fixed else os.curdir), options)
     if any(match.endswith(".parquet") for match in matches):
-        from streampca.sources.formats.parquet import check_no_log
+        from streampca.sources.formats.parquet_folders import check_no_log
 
         check_no_log(top)
 
@@ -66,7 +66,7 @@ def files_of(location: Location) -> list[Location]:
 def _parts_of(location: Location) -> list[Location]:
     if location.version() or is_zarr(location) or not location.is_folder():
         return [location]
-    from streampca.sources.formats.parquet import table_files
+    from streampca.sources.formats.parquet_folders import table_files
 
     names = in_natural_order(table_files(location))
     if not location.local:

@@ -25,6 +25,9 @@ from streampca.sources.base import distinct
 from streampca.sources.part import Part
 from streampca.sources.receipt import Receipt, changed
 
+# In a suggestion that can be pasted.
+_MOST_NAMED = 12
+
 
 class Rows:
     """The rows of `parts`, one after another, each in the order of `features`.
@@ -48,7 +51,8 @@ class Rows:
         self.is_remote = any(source.is_remote for source in sources)
         self.is_reordered = any(part.positions is not None for part in parts)
         # Whether what is read is a block already, with nothing to join, flatten or decode.
-        self.is_plain = len(parts) == 1 and len(sources[0].shape) == 2 and not sources[0].packing
+        is_one_array = len(parts) == len(sources[0].members) == 1
+        self.is_plain = is_one_array and len(sources[0].shape) == 2 and not sources[0].packing
         self.is_lazy = all(source.lazy is not None for source in sources)
         self.chunk_bytes = max(source.chunk_bytes for source in sources)
         densities = [source.density for source in sources if source.density is not None]
@@ -113,6 +117,17 @@ class Rows:
             return Axes.plain("row", self.shape[0])
         pieces = transfers.each(lambda part: part.labels(0), self.parts, self.is_remote)
         return pieces[0] if len(pieces) == 1 else concatenated(pieces)
+
+    def weights(self) -> np.ndarray | None:
+        """From the sources' column of weights, if they were opened with one."""
+        columns = [(part, part.weights) for part in self.parts]
+        found = [each[part.start : part.stop] for part, each in columns if each is not None]
+        if not found:
+            return None
+        for part, weights in columns:
+            if weights is None:
+                raise InputError(f"{part.source.name} lacks the others' column of weights. Add it.")
+        return np.concatenate(found)
 
     @cached_property
     def sample_shape(self) -> tuple[int, ...]:
@@ -220,17 +235,22 @@ class Rows:
                 raise InputError(
                     f"{part.source.name} has columns that are not numbers: "
                     f"{listed(self._columns(bad))} ({unusable[own[bad[0]]]}). "
-                    + self._choose_among(~is_bad)
+                    + self._ways_out(bad)
                 )
 
     def check_meant(self, columns: np.ndarray | None) -> None:
-        """For a new model: ask about columns that may label the rows rather than measure them."""
+        """For a new model: ask about columns that may label the rows rather than measure them.
+
+        `columns` are those in use, of which the user has named none.
+        """
         source = self.parts[0].source
-        if columns is None and source.doubtful:
+        doubtful = np.array(source.doubtful, np.intp)
+        doubtful = doubtful if columns is None else np.intersect1d(doubtful, columns)
+        if len(doubtful):
             raise InputError(
                 f"{source.name} has columns that may not be meant as features: "
-                f"{listed(self._columns(np.array(source.doubtful)))}. "
-                f"{self._choose_among(np.ones(self.shape[1], bool))} To fit them too, name them."
+                f"{listed(self._columns(doubtful))}. {self._ways_out(doubtful)} To fit them too, "
+                "name all the features with `columns`."
             )
 
     def _columns(self, features: np.ndarray) -> list[Any]:
@@ -241,13 +261,18 @@ class Rows:
             dict.fromkeys(re.sub(r"\[\d+\]$", "", n) for n in self.features.names[features])
         )
 
-    def _choose_among(self, usable: np.ndarray) -> str:
-        source = self.parts[0].source
-        if self.parts[0].positions is None:
-            usable = usable.copy()
-            usable[list(source.doubtful)] = False
-        if not usable.any():
-            return "Convert them, or choose some with `columns`."
-        others = self._columns(np.flatnonzero(usable))
-        more = f" ({len(others) - 8:,} more are left out here)" if len(others) > 8 else ""
-        return f"Choose among the others, as in `columns={others[:8]!r}`{more}."
+    def _ways_out(self, features: np.ndarray) -> str:
+        """For these features, and any others that would be refused next."""
+        first = self.parts[0]
+        if first.positions is None:
+            features = np.union1d(features, [*first.source.doubtful, *first.source.unusable])
+        unwanted = self._columns(features.astype(np.intp))
+        others = self._columns(np.setdiff1d(np.arange(self.shape[1]), features))
+        if not others or len(unwanted) > _MOST_NAMED:
+            return "Convert them, or choose among the others with `columns`."
+        index = [*first.source.roles.index, *unwanted]
+        choice = f", or choose `columns={others!r}`" if len(others) <= _MOST_NAMED else ""
+        return (
+            f"Carry them into the outputs as labels with `index={index!r}`, which the estimator "
+            f"takes through streampca.open_source. Or give `exclude={unwanted!r}`{choice}."
+        )

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from streampca.core.options import check_weights
+from streampca.core.options import check_weights, listed, per_feature
 from streampca.errors import InputError
 from streampca.sources.alignment import align
 from streampca.sources.axes import Axes, Coordinate
@@ -16,6 +17,12 @@ from streampca.sources.rows import Rows
 
 def latitude_weights(features: Axes, name: str) -> np.ndarray:
     """sqrt(cos(latitude)) for each feature, so that variance counts by area."""
+    if any(member.horizontal("latitude") for member in features.members.values()):
+        weights = np.ones(features.size)  # For those that have no place, such as an index.
+        for _, span, member in features.spans():
+            if member.horizontal("latitude"):
+                weights[span] = latitude_weights(member, name)
+        return weights
     key = features.horizontal("latitude")
     if key is None:
         raise InputError(
@@ -38,6 +45,8 @@ def is_labelled(values: Any) -> bool:
 
 def by_label(values: Any, axes: Axes, option: str, needed: np.ndarray | None = None) -> Any:
     """Labelled values as one for each of `axes`' positions. Masked ones become NaN."""
+    if axes.members and (isinstance(values, Mapping) or hasattr(values, "dims")):
+        return _by_member(values, axes, option)
     if not is_labelled(values):
         return as_block(values) if np.ma.isMaskedArray(values) else values
     if hasattr(values, "iloc"):
@@ -49,6 +58,20 @@ def by_label(values: Any, axes: Axes, option: str, needed: np.ndarray | None = N
     positions = align(given, axes, f"`{option}`", "the data", needed, broadcast=True)
     flat = np.asarray(values).ravel()
     return flat if positions is None else flat[positions]
+
+
+def _by_member(values: Any, axes: Axes, option: str) -> np.ndarray:
+    """A Dataset or a dict has an entry for some of the variables. A DataArray serves them all."""
+    if not isinstance(values, Mapping):
+        values = dict.fromkeys(axes.members, values)
+    if unknown := [name for name in values if name not in axes.members]:
+        known = listed(list(axes.members))
+        raise InputError(f"`{option}` names {listed(unknown)}, but the variables are {known}.")
+    flat = np.full(axes.size, float(option != "exclude"))
+    for name, span, member in axes.spans():
+        if name in values:
+            flat[span] = per_feature(by_label(values[name], member, option), member.shape, option)
+    return flat
 
 
 def _pandas_axes(values: Any, is_for_table: bool) -> Axes:
@@ -70,11 +93,13 @@ def weights_of(weights: Any, rows: Rows) -> np.ndarray | None:
     """`sample_weight` for these rows."""
     if weights is None:
         return None
+    if isinstance(weights, str):  # The rows were opened with that column as their weights.
+        return rows.weights()
     samples = rows.samples if is_labelled(weights) else Axes.plain("row", rows.shape[0])
     if hasattr(weights, "iloc") and samples.dims == ("row",) and samples.named:  # Of tables.
-        indexes: list[Any] = [getattr(part.source, "index", None) for part in rows.parts]
-        if all(index is not None for index in indexes):
-            samples = Axes.of_index("row", np.concatenate(indexes))
+        frames: list[Any] = [getattr(part.source, "frame", None) for part in rows.parts]
+        if rows.resident and all(hasattr(frame, "iloc") for frame in frames):
+            samples = Axes.of_index("row", np.concatenate([frame.index for frame in frames]))
         elif not _only_counts(weights.index):
             raise InputError(
                 f"`sample_weight` has an index, and that of {rows.name} is not read. Put the "

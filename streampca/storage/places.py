@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import glob
+import json
 import os
 from collections.abc import Sequence
 
 from streampca import transfers
 from streampca.core.options import listed
-from streampca.errors import InputError
+from streampca.errors import InputError, is_outage, require
 from streampca.location import Location
 from streampca.sources.base import is_zarr
-from streampca.storage import files, model_file
+from streampca.sources.notes import NOTES
+from streampca.storage import files, model_file, score_table
 from streampca.storage.inventory import Inventory
 from streampca.storage.locks import HIDDEN
 
@@ -122,11 +124,27 @@ def _check_group(target: Location) -> None:
 
 
 def _is_our_file(target: Location) -> bool:
+    if target.base.endswith(".parquet"):
+        return bool(score_table.notes_at(target)) or model_file.is_model(target)
+    if target.base.endswith(".nc"):
+        return model_file.is_model(target) or _is_our_netcdf(target)
     for ending, mark in _MARKS.items():
         if target.base.endswith(ending):
             with target.open() as file:
                 return mark.encode() in file.read(_HEAD_BYTES)
     return model_file.is_model(target)
+
+
+def _is_our_netcdf(target: Location) -> bool:
+    """One that someone has added a variable to is theirs."""
+    try:
+        with target.open() as file, require("h5netcdf", "xarray").File(file, "r") as content:
+            notes = json.loads(content.attrs.get(NOTES, "{}"))
+            return notes.get("members") == sorted(content.variables) and not content.groups
+    except (OSError, ValueError) as error:
+        if is_outage(error):
+            raise
+        return False
 
 
 def _not_an_output(target: Location) -> InTheWay:

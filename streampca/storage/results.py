@@ -100,6 +100,7 @@ class Target:
     def write(self, start: int, values: np.ndarray) -> None:
         """Write the rows of one chunk."""
         [box] = boxes(self.samples, start, start + len(values))
+        box = box[: len(self.samples)]  # An array of one number has no axes.
         shape, chunks = self.entry.shape, self.entry.chunks
         rest = [shape[self.order.index(axis)] for axis in range(len(box), len(self.order))]
         spans = (*box, *(slice(0, length) for length in rest))

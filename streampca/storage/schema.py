@@ -25,6 +25,7 @@ from streampca.fitted.fit import Fit
 from streampca.fitted.layout import Layout
 from streampca.fitted.limits import Limits
 from streampca.fitted.record import Stretch
+from streampca.sources.annotations import Roles
 from streampca.sources.axes import Axes, Coordinate
 from streampca.sources.formats import cf
 from streampca.storage import archive
@@ -44,10 +45,11 @@ KINDS = (
         "Options",
         Options,
         "n_components whiten center standardize solver tol missing missing_values preprocess "
-        "sample_axes columns feature_weights half_life rotation random_state",
+        "sample_axes columns exclude feature_weights half_life rotation random_state",
     ),
-    Kind.of("Layout", Layout, "features sample_axes sample_dims variable"),
-    Kind.of("Axes", Axes, "shape dims coords named variable attrs"),
+    Kind.of("Layout", Layout, "features sample_axes sample_dims variable roles"),
+    Kind.of("Roles", Roles, "index weight"),
+    Kind.of("Axes", Axes, "shape dims coords named variable attrs members"),
     Kind.of("Coordinate", Coordinate, "dims values attrs"),
     Kind.of(
         "Summary",
@@ -100,12 +102,15 @@ def _upgrade_fields(fit: dict[str, Any]) -> None:
         variable = None  # A plain array's name, or a table column's, says nothing of its values.
     elif features["dims"] != ["var"]:  # AnnData's matrices go by their whole key.
         variable = cf.quantity(variable)
-    features |= {"variable": variable, "attrs": {"fields": {}}}
+    features |= {"variable": variable, "attrs": {"fields": {}}, "members": {"fields": {}}}
+    layout["roles"] = {"type": "Roles", "fields": {"index": [], "weight": None}}
     for stretch in [*(fit["record"] or ()), *fit["set_aside"]]:
         stretch["fields"] |= {"ctimes": None, "labels": None, "objects": None}
     is_weighted = summary["count"] != summary["used"]
     fit |= {"spectrum": None, "is_weighted": is_weighted, "sample_weights": None, "merged_from": []}
-    fit["options"]["fields"] |= {"missing_values": None, "preprocess": None, "rotation": None}
+    fit["options"]["fields"] |= dict.fromkeys(
+        ["missing_values", "preprocess", "exclude", "rotation"]
+    )
     fit["model"]["fields"]["rotation"] = None
     summary |= {"fills": None, "bias": None}
     if summary["form"]["type"] == "Factor":

@@ -15,6 +15,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from streampca.core.blocks import Block
+from streampca.sources.annotations import InFrames
 from streampca.sources.axes import Coordinate
 from streampca.sources.base import Box, Source
 from streampca.sources.choosing import choose
@@ -106,12 +107,51 @@ def coordinates(
 
 
 def _index(frame: Any) -> np.ndarray:
-    if hasattr(frame, "dtype"):  # Before 0.7, a frame was one array of records.
-        return frame[:][frame.dtype.names[0]]
-    index = frame[frame.attrs["_index"]]
-    if hasattr(index, "shape"):
-        return index[:]
-    return index["categories"][:][index["codes"][:]] if "codes" in index else index["values"][:]
+    is_records = hasattr(frame, "dtype")  # Before 0.7, a frame was one array of those.
+    return _column(frame, frame.dtype.names[0] if is_records else frame.attrs["_index"])
+
+
+def _column_names(frame: Any) -> list[str]:
+    return [str(name) for name in frame.attrs.get("column-order", ())]
+
+
+def _column(frame: Any, name: str) -> np.ndarray:
+    if hasattr(frame, "dtype"):
+        return frame[:][name]
+    column = frame[name]
+    if hasattr(column, "shape"):
+        return column[:]
+    if "codes" in column:  # A code of -1 is a value that is missing.
+        codes, categories = column["codes"][:], column["categories"]
+        categories = categories[:] if hasattr(categories, "shape") else categories["values"][:]
+        return (
+            np.where(codes < 0, "", categories.astype(object)[codes])
+            if -1 in codes
+            else categories[codes]
+        )
+    values, is_missing = column["values"][:], column["mask"][:]
+    if values.dtype.kind in "iuf" and is_missing.any():
+        return np.where(is_missing, np.nan, values)
+    return values & ~is_missing if values.dtype.kind == "b" else values
+
+
+@dataclass(frozen=True)
+class StoredFrames:
+    """The columns of obs and var, as `Annotations`."""
+
+    opened: Opener
+    indexes: Sequence[str | None]
+
+    def names(self, axis: int) -> list[str]:
+        if not self.indexes[axis]:
+            return []
+        with self.opened() as group:
+            frame = group[self.indexes[axis]]
+            return list(frame.dtype.names if hasattr(frame, "dtype") else _column_names(frame))
+
+    def read(self, name: str, axis: int) -> Coordinate:
+        with reading(f"The column {name!r}"), self.opened() as group:
+            return Coordinate.of([DIMS[axis]], _column(group[self.indexes[axis]], name))
 
 
 class SparseArrays(Protocol):
@@ -218,13 +258,16 @@ def from_object(adata: Any, variable: str | None, open_file: Callable[..., Sourc
     coords = {"obs": Coordinate.of(["obs"], adata.obs_names)}
     if not key.startswith("obsm/"):
         coords["var"] = Coordinate.of(["var"], owner.var_names)
+    frames = InFrames((adata.obs, owner.var if "var" in coords else None), DIMS)
     if key in present and adata.isbacked and not adata.is_view:
         # The names may have been changed in memory.
-        return replace(open_file(adata.filename, key), coords=coords)
+        return replace(open_file(adata.filename, key), coords=coords, annotations=frames)
     dims = DIMS if "var" in coords else ("obs", "feature")
     matrix = owner.X if key in present else matrices[key]
     if hasattr(matrix, "columns"):
         values, table = pandas_values(matrix, None)
         labels = {"coords": coords | table.labels(), **table.facts(), "dims": dims}
-        return from_array(values, variable=key, quantity=key, **labels)
-    return from_array(matrix, dims=dims, coords=coords, variable=key, quantity=key)
+        return from_array(values, variable=key, quantity=key, annotations=frames, **labels)
+    return from_array(
+        matrix, dims=dims, coords=coords, variable=key, quantity=key, annotations=frames
+    )

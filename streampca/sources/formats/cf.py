@@ -29,7 +29,9 @@ def label_names(dims: Sequence[str], attrs: Mapping[str, Any]) -> list[str]:
     return list(dict.fromkeys([*dims, *others]))
 
 
-def candidates(arrays: Mapping[str, tuple[int, Any, Mapping[str, Any]]]) -> list[str]:
+def candidates(
+    arrays: Mapping[str, tuple[int, Any, Mapping[str, Any]]], least_axes: int = 2
+) -> list[str]:
     """Those that could be data, from each path's number of axes, dtype and attributes."""
     labels = {
         name
@@ -40,7 +42,7 @@ def candidates(arrays: Mapping[str, tuple[int, Any, Mapping[str, Any]]]) -> list
     return [
         path
         for path, (ndim, dtype, _) in arrays.items()
-        if ndim >= 2 and is_numeric(dtype) and path.rpartition("/")[2] not in labels
+        if ndim >= least_axes and is_numeric(dtype) and path.rpartition("/")[2] not in labels
     ]
 
 

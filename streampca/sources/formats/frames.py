@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from streampca.errors import InputError
+from streampca.sources.annotations import InFrames, Roles, level_names
 from streampca.sources.axes import Coordinate
 from streampca.sources.base import Source
 from streampca.sources.choosing import choose
@@ -17,14 +18,42 @@ from streampca.sources.formats.tables import Column, Table
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class _PandasSource(ArraySource):
-    index: Any  # Weights that have one too go by it.
+class _FrameSource(ArraySource):
+    frame: Any  # Of pandas, Dask or narwhals, with all its columns.
+
+    def with_roles(self, roles: Roles) -> Source:
+        changed = set(roles.names) ^ set(self.roles.names)
+        if any(name in self.frame.columns for name in changed):
+            return _with_roles(self.frame, self.variable, roles)
+        return replace(self, roles=roles)
+
+
+def _with_roles(frame: Any, variable: str | None, roles: Roles) -> Source:
+    taken = [name for name in roles.names if name in frame.columns and name != variable]
+    if hasattr(frame, "iloc"):
+        source = _from_pandas(frame.drop(columns=taken) if taken else frame, variable)
+    else:
+        source = _from_narwhals(frame.drop(taken), variable)
+    columns = InFrames((frame, None), ("row", "feature"))
+    source = replace(source, annotations=columns, roles=roles, own_index=_own_index(frame))
+    return _FrameSource(**vars(source), frame=frame)
+
+
+def _own_index(frame: Any) -> tuple[str, ...]:
+    index: Any = getattr(frame, "index", None)
+    if not hasattr(index, "names"):
+        return ()
+    only_counts = index.dtype.kind == "i" and np.array_equal(index, np.arange(len(index)))
+    return () if only_counts and index.name is None else tuple(level_names(frame))
 
 
 def from_frame(data: Any, variable: str | None) -> Source | None:
     """None unless this is a frame, or a column of vectors."""
     if hasattr(data, "iloc"):
-        return _from_pandas(data, variable)
+        if data.ndim == 1 and data.dtype.kind != "O":
+            return None
+        frame = data.to_frame(data.name or "values") if data.ndim == 1 else data
+        return _with_roles(frame, variable, Roles())
     import narwhals.stable.v2 as narwhals
 
     if type(data).__module__.startswith("pyarrow") and not hasattr(data, "to_batches"):
@@ -41,7 +70,7 @@ def from_frame(data: Any, variable: str | None) -> Source | None:
         if not frame.dtype.is_nested():
             return None
         frame = frame.to_frame()
-    return _from_narwhals(frame, variable) if isinstance(frame, narwhals.DataFrame) else None
+    return _with_roles(frame, variable, Roles()) if isinstance(frame, narwhals.DataFrame) else None
 
 
 def _from_narwhals(frame: Any, variable: str | None) -> Source:
@@ -80,18 +109,13 @@ def _numpy_dtype(name: str) -> np.dtype:
     return np.dtype(name if name in np.sctypeDict and "128" not in name else "float64")
 
 
-def _from_pandas(data: Any, variable: str | None) -> Source | None:
-    if data.ndim == 1:
-        if data.dtype.kind != "O":
-            return None
-        data = data.to_frame(data.name or "values")
+def _from_pandas(data: Any, variable: str | None) -> Source:
     values, table = pandas_values(data, variable)
     coords = table.labels()
     if data.columns.nlevels > 1 and table.width == data.shape[1]:  # Such as an unstacked grid.
         levels = {str(key): data.columns.get_level_values(key) for key in data.columns.names if key}
         coords |= {key: Coordinate.of(["feature"], level) for key, level in levels.items()}
-    source = from_array(values, coords=coords, variable=variable, **table.facts())
-    return _PandasSource(**vars(source), index=data.index) if source.resident else source
+    return from_array(values, coords=coords, variable=variable, **table.facts())
 
 
 def pandas_values(frame: Any, variable: str | None) -> tuple[Any, Table]:

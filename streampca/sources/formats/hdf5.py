@@ -164,7 +164,10 @@ def _from_root(
     if variable == "matrix" and "row_attrs" in root and "col_attrs" in root:
         source = replace(source, dims=LOOM_DIMS)
     if indexes:
-        source = replace(source, dims=anndata.dims_of(indexes), quantity=variable)
+        frames = anndata.StoredFrames(opened, indexes)
+        source = replace(
+            source, dims=anndata.dims_of(indexes), quantity=variable, annotations=frames
+        )
     return replace(source, location=opened.location, variable=variable)
 
 

@@ -1,90 +1,45 @@
-"""Parquet files, and the folders in which some of them make one table."""
+"""Parquet files."""
 
 from __future__ import annotations
 
-import glob
 import itertools
-import re
+import json
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from streampca import transfers
 from streampca.core.blocks import Block
-from streampca.errors import InputError, require
+from streampca.errors import require
 from streampca.location import Location
+from streampca.sources.annotations import Roles, index_names, labels_of
 from streampca.sources.axes import Coordinate
 from streampca.sources.base import Box, Source
 from streampca.sources.choosing import choose
 from streampca.sources.failures import reading
 from streampca.sources.formats.tables import Column, Table
+from streampca.sources.notes import NOTES
 from streampca.sources.receipt import Receipt
 from streampca.sources.remote_files import Extents, joined
 from streampca.sources.snapshot import Files
 
-MAGIC = b"PAR1"
 # A column being read holds a page as stored, the page decoded, and a dictionary, of 1 MB each.
 _COLUMNS_AT_ONCE = 16
 _BYTES_OF_A_COLUMN = 3 * 2**20
 # Values decoded at a time, so that memory is bounded even if the file is one huge row group.
-_BATCH_VALUES = 2**20
+_BATCH_VALUES, _BATCH_LABELS = 2**20, 2**16
 # A footer in memory, as a multiple of its size in the file.
 _FOOTER_GROWTH = 12
-# The folders in which table formats record which of their files are still part of the table.
-_LOGS = {
-    "_delta_log": "a Delta table",
-    ".hoodie": "a Hudi table",
-    "_spark_metadata": "the output of a Spark stream",
-}
-
-
-def table_files(folder: Location) -> list[str]:
-    """The paths of the Parquet files that pyarrow, and so pandas, takes a folder's table to be."""
-    check_no_log(folder)
-    pyarrow, dataset = require("pyarrow", "parquet"), require("pyarrow.dataset", "parquet")
-    store = None if folder.local else folder.fs
-    # With a schema given, no file is opened yet.
-    paths = dataset.dataset(folder.path, pyarrow.schema([]), "parquet", filesystem=store).files
-    names = [path[len(folder.path) :].strip("/") for path in paths]
-    if folder.local:  # pyarrow passes over a link to nothing, which is a part that is missing.
-        linked = glob.glob("**/[!_]*.parquet", root_dir=folder.url, recursive=True)
-        names += [name for name in linked if not (folder / name).exists()]
-    are_parts = transfers.each(lambda name: _is_part(folder / name), names, not folder.local)
-    return list(itertools.compress(names, are_parts))
-
-
-def _is_part(file: Location) -> bool:
-    """A README or a checksum may lie beside the table, and Hive's files have no suffix."""
-    if file.base.endswith((".parquet", ".parq", ".pq")):
-        return True  # If it is damaged, opening it will say so.
-    with file.open() as content:
-        head = content.read(len(MAGIC))
-    return head == MAGIC or (not head and file.base[0].isdigit())
-
-
-def check_no_log(folder: Location) -> None:
-    """Refuse a table whose files alone do not say which rows it has."""
-    while "=" in folder.base:  # One partition of a table.
-        folder = folder.parent
-    found = transfers.each(lambda name: (folder / name).is_folder(), _LOGS, not folder.local)
-    kinds = list(itertools.compress(_LOGS.values(), found))
-    for top in (folder, folder.parent) if folder.base == "data" else (folder,):
-        if any(name.endswith(".metadata.json") for name in (top / "metadata").entries()):
-            kinds.append("an Iceberg table")
-    if kinds:
-        raise InputError(
-            f"{folder} is {kinds[0]}, whose files may hold rows that were deleted or replaced. "
-            "Read it with its own library and write it as plain Parquet, or list its live files."
-        )
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class ParquetSource(Source):
     files: Files
-    table: Table
+    table: Table  # The features.
+    all_columns: Sequence[Column]
     time_column: str | None  # It labels the rows.
 
     def values(self, box: Box) -> Block:
@@ -95,27 +50,14 @@ class ParquetSource(Source):
         with _opened(self.files) as file:
             for first in range(0, len(wanted), _COLUMNS_AT_ONCE):
                 some = wanted[first : first + _COLUMNS_AT_ONCE]
-                for row, batch in self._batches(file, some, rows):
+                names = [table.columns[i].name for i in some]
+                size = max(_BATCH_VALUES // sum(table.columns[i].width for i in some), 64)
+                for row, batch in _batches(file, names, rows, size):
                     out = values[row - rows.start :][: len(batch)]
                     for i in some:
                         column = table.columns[i]
                         self._copy(column, batch.column(column.name), out[:, table.spans[i]], row)
         return values[:, features]
-
-    def _batches(self, file: Any, columns: list[int], rows: slice) -> Iterator[tuple[int, Any]]:
-        """These rows of some columns, each batch with the number of its first row."""
-        names = [self.table.columns[i].name for i in columns]
-        size = max(_BATCH_VALUES // sum(self.table.columns[i].width for i in columns), 64)
-        for group, (first, last) in enumerate(itertools.pairwise(_group_starts(file))):
-            if not _overlap(slice(first, last), rows):
-                continue
-            for batch in file.iter_batches(size, [group], names, use_threads=False):
-                low, high = max(first, rows.start), min(first + len(batch), rows.stop)
-                if low < high:
-                    yield low, batch.slice(low - first, high - low)
-                first += len(batch)
-                if first >= rows.stop:
-                    break
 
     def _copy(self, column: Column, array: Any, out: np.ndarray, row: int) -> None:
         there: Any = slice(None)
@@ -132,17 +74,64 @@ class ParquetSource(Source):
         out[there] = array.to_numpy(zero_copy_only=False).reshape(-1, column.width)
 
     def read_coordinates(self, axes: Sequence[int]) -> dict[str, Coordinate]:
-        found = self.table.labels() if 1 in axes and self.shape[1] else {}
-        if 0 in axes and self.time_column:
-            held = self.files.held(Receipt(tolerant=True))
-            with held, reading(self.name), _opened(self.files) as file:
-                times = file.read([self.time_column], use_threads=False).column(0)
-            labels = Coordinate.of_times(
-                "row", times.to_numpy(), bool(getattr(times.type, "tz", ""))
-            )
-            is_unnamed = self.time_column.startswith("__index_level_")
-            found["time" if is_unnamed else self.time_column] = labels
-        return found
+        return self.table.labels() if 1 in axes and self.shape[1] else {}
+
+    @property
+    def index(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys([*super().index, *filter(None, [self.time_column])]))
+
+    def with_roles(self, roles: Roles) -> Source:
+        if roles == self.roles:
+            return self
+        taken = set(roles.names) - {self.variable}
+        table = Table([column for column in self.all_columns if column.name not in taken])
+        return replace(self, roles=roles, **_facts_of(table, self.edges(0)))
+
+
+@dataclass(frozen=True)
+class ParquetColumns:
+    """A file's columns and its pandas index, as `Annotations`."""
+
+    files: Files
+    stored: dict[str, str | range]  # Each one's name in the file. pandas stores no plain range.
+
+    def names(self, axis: int) -> list[str]:
+        return [] if axis else list(self.stored)
+
+    def read(self, name: str, axis: int) -> Coordinate:
+        from pyarrow import types
+
+        column = self.as_arrow(name, slice(0, sys.maxsize))
+        if types.is_dictionary(column.type):
+            column = column.cast(column.type.value_type)
+        return labels_of("row", column.to_numpy(), bool(getattr(column.type, "tz", "")))
+
+    def as_arrow(self, name: str, rows: slice) -> Any:
+        import pyarrow
+
+        stored = self.stored[name]
+        if isinstance(stored, range):
+            some = stored[rows]
+            return pyarrow.chunked_array([np.arange(some.start, some.stop, some.step)])
+        held = self.files.held(Receipt(tolerant=True))
+        with held, reading(self.files.versions[0][0].name), _opened(self.files) as file:
+            batches = _batches(file, [stored], rows, _BATCH_LABELS)
+            kind = file.schema_arrow.field(stored).type
+            return pyarrow.chunked_array([batch.column(0) for _, batch in batches], kind)
+
+
+def _batches(file: Any, names: list[str], rows: slice, size: int) -> Iterator[tuple[int, Any]]:
+    """These rows of some columns, each batch with the number of its first row."""
+    for group, (first, last) in enumerate(itertools.pairwise(_group_starts(file))):
+        if not _overlap(slice(first, last), rows):
+            continue
+        for batch in file.iter_batches(size, [group], names, use_threads=False):
+            low, high = max(first, rows.start), min(first + len(batch), rows.stop)
+            if low < high:
+                yield low, batch.slice(low - first, high - low)
+            first += len(batch)
+            if first >= rows.stop:
+                break
 
 
 def _overlap(a: slice, b: slice) -> bool:
@@ -174,9 +163,12 @@ def _numpy_dtype(kind: Any) -> np.dtype | None:
 def open_parquet(location: Location, variable: str | None, files: Files) -> Source:
     with _opened(files) as file:
         schema = file.schema_arrow
-        index = (schema.pandas_metadata or {}).get("index_columns", [])
+        notes = notes_in(schema)
+        index, labelling = _index_of(schema, file.metadata.num_rows)
+        if notes and variable is None:  # These are scores of ours, beside their labels.
+            labelling = tuple(schema.names[:-1])
         if variable is None:
-            fields = [field for field in schema if field.name not in index]
+            fields = [f for f in schema if f.name not in (*index.values(), *labelling)]
         else:
             fields = [schema.field(choose(location.name, schema.names, variable))]
         about = (schema.pandas_metadata or {}).get("columns", [])
@@ -184,30 +176,63 @@ def open_parquet(location: Location, variable: str | None, files: Files) -> Sour
         table = Table([_column(file, field, field.name in categories) for field in fields])
         edges, footer = np.unique(_group_starts(file)), file.metadata.serialized_size
         extents = None if location.local else _extents(file, table, edges)
+    stored = index | {name: name for name in schema.names if name not in index.values()}
+    times = (key for key, at in stored.items() if isinstance(at, str) and _is_time(schema, at))
     pages = min(len(table.usable), _COLUMNS_AT_ONCE) * _BYTES_OF_A_COLUMN
     return ParquetSource(
         name=location.name,
-        shape=(int(edges[-1]), table.width),
-        dtype=table.dtype,
-        chunks=(edges, max(table.width, 1)),
         chunk_bytes=2**26 + pages + _FOOTER_GROWTH * footer,
-        fastest_axis=-1 if table.has_vectors else 0,
+        model_id=notes.get("model_id"),
+        annotations=ParquetColumns(files, stored),
+        own_index=labelling,
         location=location,
         variable=variable,
         files=files,
         extents=extents,
-        table=table,
-        time_column=next((field.name for field in schema if _is_time(field)), None),
-        **table.facts(),
+        all_columns=table.columns,
+        time_column=next(times, None),
+        **_facts_of(table, edges),
     )
 
 
-def _is_time(field: Any) -> bool:
-    """A column's name becomes that of an array in the outputs, which a path cannot be."""
+def _facts_of(table: Table, edges: np.ndarray) -> dict[str, Any]:
+    return table.facts() | {
+        "table": table,
+        "shape": (int(edges[-1]), table.width),
+        "dtype": table.dtype,
+        "chunks": (edges, max(table.width, 1)),
+        "fastest_axis": -1 if table.has_vectors else 0,
+    }
+
+
+def notes_in(schema: Any) -> dict[str, Any]:
+    """Those of scores that streampca wrote; empty for any other table, or for a changed one."""
+    notes = json.loads((schema.metadata or {}).get(NOTES.encode(), "{}"))
+    return notes if notes.get("columns") == schema.names else {}
+
+
+def _index_of(schema: Any, n_rows: int) -> tuple[dict[str, str | range], tuple[str, ...]]:
+    """Where a pandas index's levels are stored; and their names, unless they only count rows."""
+    levels: list[tuple[Any, str | range]] = []
+    for entry in (schema.pandas_metadata or {}).get("index_columns", []):
+        if isinstance(entry, dict):
+            numbers = range(entry["start"], entry["stop"], entry["step"])
+            # Arrow keeps the entry when it slices or joins tables. pandas then ignores it too.
+            levels += [(entry["name"], numbers)] if len(numbers) == n_rows else []
+        elif entry in schema.names:
+            unnamed = "time" if _is_time(schema, entry) and "time" not in schema.names else None
+            levels.append((unnamed if entry.startswith("__") else entry, entry))
+    names = index_names([name for name, _ in levels], schema.names)
+    index = dict(zip(names, (stored for _, stored in levels), strict=True))
+    counts = [n is None and isinstance(at, range) and at == range(len(at)) for n, at in levels]
+    return index, () if any(counts) else tuple(names)
+
+
+def _is_time(schema: Any, name: str) -> bool:
     from pyarrow import types
 
-    is_name = re.fullmatch(r"\w[\w -]*", field.name) and field.name not in ("row", "feature")
-    return bool(is_name) and (types.is_timestamp(field.type) or types.is_date(field.type))
+    kind = schema.types[schema.names.index(name)]
+    return types.is_timestamp(kind) or types.is_date(kind)
 
 
 def _extents(file: Any, table: Table, edges: np.ndarray) -> Extents:

@@ -13,6 +13,7 @@ from streampca.sources.base import Source
 from streampca.sources.choosing import check_single, choose
 from streampca.sources.formats import cf
 from streampca.sources.formats.arrays import from_array
+from streampca.sources.joint import Variables
 from streampca.sources.packing import Packing
 
 # What NetCDF puts where no float was written. xarray shows it as a number.
@@ -21,7 +22,10 @@ _UNWRITTEN_FLOAT = 9.969209968386869e36
 
 def from_xarray(data: Any, variable: str | None) -> Source:
     if hasattr(data, "data_vars"):
-        variable = variable if variable in data.data_vars else _choose(data, variable)
+        grids, series = _candidates(data, least_axes=2), _candidates(data, least_axes=1)
+        if variable is None and len(grids) != 1 and len(series) > 1:
+            return Variables.of({name: from_xarray(data, name) for name in series}, False)
+        variable = variable if variable in data.data_vars else choose("X", grids, variable)
         projection = data[variable].attrs.get("grid_mapping")
         data = (data.set_coords(projection) if projection in data.data_vars else data)[variable]
     elif variable != data.name:
@@ -55,7 +59,7 @@ def _is_loaded(variable: Any) -> bool:
     return not isinstance(first, np.ndarray) or not first.size or np.shares_memory(first, second)
 
 
-def _choose(dataset: Any, variable: str | None) -> str:
+def _candidates(dataset: Any, least_axes: int) -> list[str]:
     arrays = {
         str(key): (
             array.ndim if key in dataset.data_vars else 0,
@@ -64,7 +68,7 @@ def _choose(dataset: Any, variable: str | None) -> str:
         )
         for key, array in dataset.variables.items()
     }
-    return choose("X", cf.candidates(arrays), variable)
+    return cf.candidates(arrays, least_axes)
 
 
 def _packing(data: Any) -> Packing | None:

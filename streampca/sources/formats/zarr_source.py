@@ -171,7 +171,8 @@ def from_node(node: Any, variable: str | None, location: Location | None = None)
     indexes = anndata.indexes_of(group, key)
     source = (_sparse if anndata.is_sparse(node) else _dense)(node, name, place, group, indexes)
     if indexes:
-        source = replace(source, dims=anndata.dims_of(indexes), quantity=key)
+        frames = anndata.StoredFrames(partial(nullcontext, group), indexes)
+        source = replace(source, dims=anndata.dims_of(indexes), quantity=key, annotations=frames)
     elif source.dims:
         source = replace(source, quantity=cf.quantity(key))
     reopen = partial(_reopen, start.store_path, variable, location)

@@ -1,0 +1,48 @@
+"""Putting a model's results where scanpy looks for those of its own PCA."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from streampca.errors import InputError
+from streampca.fitted.fit import Fit
+from streampca.fitted.inputs import open_scores
+from streampca.sources.alignment import align
+from streampca.sources.axes import Axes, Coordinate
+
+
+def stored_scores(scores: Any, fit: Fit, cells: Any) -> np.ndarray:
+    """Those that a job wrote, for the cells with these names."""
+    rows = open_scores(scores, fit.model, slice(None))
+    labels = [each for each in rows.samples.coords.values() if each.values.dtype.kind == "U"]
+    own = Axes.plain("obs", rows.shape[0])
+    if labels:
+        own = Axes.of_index("obs", rows.samples.coords.get("obs", labels[0]).values)
+    positions = align(own, Axes.of_index("obs", cells), rows.name, "the AnnData")
+    values = rows.read(0, 0, rows.shape[0])
+    return values if positions is None else values[positions]
+
+
+def put_into(adata: Any, fit: Fit, scores: np.ndarray) -> None:
+    """Genes that the model lacks have loadings of 0, as those that scanpy's mask leaves out."""
+    shown, names = fit.model.shown, fit.layout.features.names
+    loadings = shown.components.T
+    genes = Coordinate.of(["var"], adata.var_names).values
+    if names is not None and not np.array_equal(names, genes):
+        places = {name: at for at, name in enumerate(names.tolist())}
+        found = np.array([places.get(gene, -1) for gene in genes.tolist()])
+        if len(places) < len(names) or (found < 0).all():
+            raise InputError(
+                "The AnnData's var_names are not the model's, or repeat. Give it the genes of the "
+                "data that was fitted."
+            )
+        loadings = np.where(found[:, None] < 0, 0, loadings[found])
+    adata.varm["PCs"] = loadings.copy()
+    adata.obsm["X_pca"] = scores
+    adata.uns["pca"] = {
+        "params": {"zero_center": fit.model.center},
+        "variance": shown.variances.copy(),
+        "variance_ratio": shown.variances / (fit.model.total_variance or 1),
+    }
