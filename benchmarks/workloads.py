@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import partial
 
-from benchmarks.contenders import downloads, limit, ours, peers, plain_dask, plain_numpy, small
+from benchmarks.contenders import downloads, gpu, limit, ours, peers, plain_dask, plain_numpy, small
 from benchmarks.dataset import Dataset
 from benchmarks.tables import memory_bytes
 from benchmarks.targets import (
@@ -54,6 +54,7 @@ TINY_CHUNKS = Case(Dataset(100_000, 256, (10, 256)), k=16)
 FLAT = Case(Dataset(3000, 100_000, (3000, 2000), "int8", values="flat"), k=10)
 SPIKES = Case(Dataset(6000, 50_000, (100, 50_000), values="spikes"), k=15)
 SQUARE = Case(Dataset(32_000, 32_000, (256, 32_000)), k=20)
+BROAD = Case(Dataset(100_352, 4096, (2048, 4096), repeats=4), k=256)
 TERABYTE = Case(Dataset(10**9, 256, (32_768, 256), layout="virtual"), k=16)
 
 FIT = Entry(OURS, ours.fit)
@@ -269,8 +270,8 @@ def _many_cores() -> list[Workload]:
         dataset = Dataset(rows // 4, features, (chunk_rows, features), repeats=4)
         return Case(dataset.scaled(1), k)
 
-    tall, broad = four_times(8_000_000, 256, 32_768, 16), four_times(400_000, 4096, 2048, 256)
-    batches = Case(Dataset(81_920, 4096, (2048, 4096)), 256, "numpy")
+    tall = four_times(8_000_000, 256, 32_768, 16)
+    batches = Case(Dataset(40_960, 4096, (2048, 4096)), 256, "numpy")
     loop = Entry("float32 loop", plain_numpy.float32_loop)
     workloads = [
         Workload("tall", tall, [FIT, LIMIT, DASK32, run], [*near_the_limit, run_near_its_fit]),
@@ -279,7 +280,7 @@ def _many_cores() -> list[Workload]:
         Workload("embed", four_times(2_000_000, 1024, 8192, 64), [FIT, LIMIT, DASK32, run], [
             *near_the_limit, run_near_its_fit,
         ]),
-        Workload("broad", broad, [FIT, LIMIT], near_the_limit),
+        Workload("broad", BROAD, [FIT, LIMIT], near_the_limit),
         Workload("stream", batches, [Entry(OURS, ours.partial_fit), loop], [
             ACCURATE, faster(1, loop.name),
         ]),
@@ -287,6 +288,26 @@ def _many_cores() -> list[Workload]:
         Workload("spanning", SPANNING, [FIT, LIMIT], near_the_limit),
     ]  # fmt: skip
     return [replace(each, name=f"many-cores/{each.name}", by_default=False) for each in workloads]
+
+
+def _gpu() -> list[Workload]:
+    """TorchDR is not in the `peers` extra, since it would bring PyTorch."""
+    batches = Case(Dataset(40_960, 4096, (2048, 4096)), 256, "numpy")
+    by_svd = Entry("TorchDR IncrementalPCA", gpu.torchdr_incremental, slow=True)
+    exact = Entry("TorchDR ExactIncrementalPCA", gpu.torchdr_exact)
+    copy, cpus = Entry("decode and copy", gpu.decode_and_copy), Entry("on the CPUs", ours.fit)
+    lowrank, fit = Entry("torch.pca_lowrank", gpu.pca_lowrank), Entry(OURS, gpu.fit)
+    products = Entry("float64 products", gpu.products)
+    workloads = [
+        Workload("stream", batches, [Entry(OURS, gpu.stream), products, exact, by_svd], [
+            ACCURATE, faster(20, by_svd.name), faster(2, exact.name),
+        ]),
+        Workload("broad", BROAD, [fit, copy, cpus], [
+            ACCURATE, time_within(1.25, copy.name), faster(3, cpus.name),
+        ]),
+        Workload("square", SQUARE, [fit, copy, lowrank], [ACCURATE, faster(2, lowrank.name)]),
+    ]  # fmt: skip
+    return [replace(each, name=f"gpu/{each.name}", by_default=False) for each in workloads]
 
 
 def _small() -> list[Workload]:
@@ -333,5 +354,6 @@ WORKLOADS = [
     *_object_store(),
     *_jobs(),
     *_many_cores(),
+    *_gpu(),
     *_small(),
 ]

@@ -18,6 +18,7 @@ from streampca.core import derived
 from streampca.core.options import Options
 from streampca.core.scoring import Scorer
 from streampca.core.summary import Summary
+from streampca.engine.machine import Resources
 from streampca.errors import InputError
 from streampca.fitted import patterns, single_cell, transform
 from streampca.fitted.fit import Fit
@@ -33,8 +34,8 @@ Data = Any
 _OPTIONS = tuple(entry.name for entry in fields(Options))
 # The options that take effect as soon as they are set.
 _AT_ONCE = ("whiten", "rotation", "missing", "missing_values")
-_parameters = attrgetter(*_OPTIONS, "memory")
-_scoring_parameters = attrgetter(*_AT_ONCE, "memory")
+_parameters = attrgetter(*_OPTIONS, "memory", "device")
+_scoring_parameters = attrgetter(*_AT_ONCE, "memory", "device")
 
 
 class _NoResultYet(InputError, AttributeError):
@@ -45,8 +46,8 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
     """PCA from chunks, with the answer of a batch SVD in float64.
 
     `X` may be an array (NumPy, Zarr, Dask, xarray, h5py, SciPy sparse), a DataFrame, a path, a
-    list of those, or an iterator of chunks. Input in memory gives NumPy results; Zarr, Dask and
-    paths give lazy Dask arrays.
+    list of those, or an iterator of chunks. Input in memory gives NumPy results, and a tensor gives
+    a tensor; Zarr, Dask and paths give lazy Dask arrays.
 
     Parameters
     ----------
@@ -80,6 +81,8 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         Rotate the components and the scores.
     memory : str, int or None
         The peak to plan for, such as "2GB". By default, half of the machine's.
+    device : str, torch.device or None
+        Where the dense products run, such as "cuda". By default, where the input is.
     batch_size, copy
         Accepted as in scikit-learn. Neither has any effect, and input is never modified.
     random_state : int
@@ -100,8 +103,8 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
 
     Notes
     -----
-    `whiten`, `rotation`, `missing`, `missing_values` and `memory` take effect as soon as they are
-    set. The other parameters do at the next `fit` or `partial_fit`.
+    `whiten`, `rotation`, `missing`, `missing_values`, `memory` and `device` take effect as soon as
+    they are set. The other parameters do at the next `fit` or `partial_fit`.
 
     Examples
     --------
@@ -131,6 +134,7 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         half_life: float | None = None,
         rotation: str | None = None,
         memory: str | int | None = None,
+        device: Any = None,
         batch_size: int | None = None,
         copy: bool = True,
         random_state: Any = 0,
@@ -151,6 +155,7 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         self.half_life = half_life
         self.rotation = rotation
         self.memory = memory
+        self.device = device
         self.batch_size = batch_size
         self.copy = copy
         self.random_state = random_state
@@ -176,7 +181,7 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         >>> IncrementalPCA(1).fit([[-1.0, 0.0], [1.0, 0.0]]).components_.round(6) + 0
         array([[1., 0.]])
         """
-        return self._adopt(Streaming.fitted_to(X, sample_weight, self._options(), self.memory))
+        return self._adopt(Streaming.fitted_to(X, sample_weight, self._options(), self._resources))
 
     def partial_fit(
         self,
@@ -208,12 +213,12 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         """
         if not self.__sklearn_is_fitted__():
             return self._adopt(
-                Streaming.starting_with(X, sample_weight, self._options(), self.memory)
+                Streaming.starting_with(X, sample_weight, self._options(), self._resources)
             )
         if self._given and all(map(is_, self._given, _parameters(self))):
             self._state.add(X, sample_weight)
             return self
-        state = self._state.with_options(self._options(), self.memory)
+        state = self._state.with_options(self._options(), self._resources)
         state.add(X, sample_weight)
         return self._adopt(state)
 
@@ -268,12 +273,12 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
             raise InputError(
                 f"Only another IncrementalPCA can be merged, not {type(other).__name__}."
             )
-        ours = self._streaming.with_options(self._options(), self.memory).fit
+        ours = self._streaming.with_options(self._options(), self._resources).fit
         theirs, names = other._streaming.fit, ("this estimator", "The other estimator")
         lineage = Lineage()
         lineage.admit(ours, names[0])
         lineage.admit(theirs, names[1])
-        return clone(self)._adopt(Streaming(merged(ours, theirs, names), self.memory))
+        return clone(self)._adopt(Streaming(merged(ours, theirs, names), self._resources))
 
     def with_components(self, n_components: int | float | str | None) -> IncrementalPCA:
         """Keep another number of components. No data is read.
@@ -296,7 +301,7 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         twin = clone(self).set_params(n_components=n_components)
         state = self._streaming
         recut = state.fit.recut(state.bound(twin._options()))
-        return twin._adopt(Streaming(recut.checked(), self.memory))
+        return twin._adopt(Streaming(recut.checked(), self._resources))
 
     def rotated(self, rotation: str | None = "varimax") -> IncrementalPCA:
         """Rotate the components, so that each is large at few features. No data is read.
@@ -686,6 +691,10 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
             values["random_state"] = int(self.random_state.get_state()[1][0])  # type: ignore[index]
         return Options(**values)
 
+    @property
+    def _resources(self) -> Resources:
+        return Resources(self.memory, self.device)
+
     def _adopt(self, state: Streaming) -> Self:
         self._state, self._given = state, _parameters(self)
         self._in_effect = _scoring_parameters(self)
@@ -705,10 +714,12 @@ class IncrementalPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
             raise NotFittedError("This IncrementalPCA is not fitted yet. Call fit or partial_fit.")
         current = _scoring_parameters(self)
         if not all(map(is_, self._in_effect, current)):
-            options = replace(
-                self._state.base.options, **dict(zip(_AT_ONCE, current, strict=False))
+            changes = {name: getattr(self, name) for name in _AT_ONCE}
+            options = replace(self._state.base.options, **changes)
+            self._state, self._in_effect = (
+                self._state.with_options(options, self._resources),
+                current,
             )
-            self._state, self._in_effect = self._state.with_options(options, self.memory), current
             self._given = ()  # So that partial_fit looks at all parameters again.
         return self._state
 
@@ -760,4 +771,4 @@ def load(path: PathLike) -> IncrementalPCA:
     2
     """
     fit = model_file.load(Location.of(path))
-    return IncrementalPCA(**vars(fit.options))._adopt(Streaming(fit, memory=None))
+    return IncrementalPCA(**vars(fit.options))._adopt(Streaming(fit, Resources()))

@@ -114,6 +114,27 @@ def test_an_update_gives_what_a_fit_would(cli, small_blocks, width):
     np.testing.assert_allclose(read("out/scores.zarr", "scores"), whole.transform(x), atol=1e-9)
 
 
+@pytest.mark.parametrize("k", [10, None])
+def test_components_within_the_estimates_roughness_do_no_harm(k):
+    random = np.random.default_rng(0)
+    x = random.normal(size=(3000, 3)) @ random.normal(size=(3, 20)) + random.normal(
+        0, 0.1, (3000, 20)
+    )
+    gappy = with_gaps(x)
+    pca = estimator(k).fit(gappy)
+    assert np.abs(pca.inverse_transform(pca.transform(gappy)) - x)[np.isnan(gappy)].mean() < 0.12
+    assert pca.hotelling_t2(gappy).mean() < 5
+
+
+def test_rare_features_and_totals_with_gaps_are_warned_of():
+    x = 30 + sample(1000, 4)
+    with pytest.warns(AccuracyWarning, match="lacks their gaps"):
+        estimator(preprocess=["total:1"]).fit(with_gaps(x))
+    x[3:, 0] = np.nan
+    with pytest.warns(AccuracyWarning, match="0 and 1 are seldom"):
+        estimator().fit(x)
+
+
 def test_features_never_seen_together_are_named():
     frame = pd.DataFrame(sample(100, 3), columns=list("abc"))
     frame.loc[:49, "a"] = frame.loc[50:, "c"] = np.nan

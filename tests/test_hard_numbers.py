@@ -1,7 +1,7 @@
 """Inputs on which the textbook formulas go wrong, under default settings."""
 
 import warnings
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 import pytest
@@ -10,6 +10,7 @@ from scipy import sparse
 from streampca import AccuracyWarning, IncrementalPCA
 from streampca.core.summary import merge
 from streampca.fitted.streaming import Streaming
+from tests import devices
 from tests.reference import assert_agrees, assert_bound_holds, batch_pca, sample, with_spectrum
 
 
@@ -21,7 +22,17 @@ def stream(x, batches=7, **options):
     return reduce(IncrementalPCA.partial_fit, np.array_split(x, batches), IncrementalPCA(**options))
 
 
-both = pytest.mark.parametrize("learn", [fit, stream])
+def on_device(learn, name, x, **options):
+    return learn(x, device=devices.device(name), **options)
+
+
+WAYS = {learn.__name__: learn for learn in (fit, stream)}
+WAYS |= {
+    f"{way} on {name}": partial(on_device, WAYS[way], name)
+    for way in WAYS
+    for name in devices.NAMES
+}
+both = pytest.mark.parametrize("learn", WAYS.values(), ids=WAYS)
 
 
 @both

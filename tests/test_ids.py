@@ -179,6 +179,32 @@ def test_the_refusal_of_labels_suggests_flags_that_work(cli):
     assert "'id'" in cli("fit", "data", "--model", "m.npz", "--exclude", "title", code=2).err
 
 
+def test_an_id_never_counts_in_a_rows_length(cli):
+    flags = ["--model", "m.npz", "--preprocess", "l2", "--exclude", "id,title"]
+    assert "--index id" in cli("fit", in_parts(table()), *flags, code=2).err
+
+
+def test_a_file_without_the_remembered_index_is_refused(cli, fitted):
+    table()[:9].drop(columns="id").to_parquet("data/part-12.parquet")
+    assert "no column of data/part-12.parquet" in project(cli, code=2).err
+
+
+@pytest.mark.parametrize("is_stored", [True, False])
+@pytest.mark.parametrize(
+    "ids, expected",
+    [
+        (pd.array([2**60 + 1, None, 2**60 + 2], "Int64"), [str(2**60 + 1), "", str(2**60 + 2)]),
+        (["a", None, "b"], ["a", "", "b"]),
+        ([b"\xff\x00", b"\xff\x01", b"a"], ["ff00", "ff01", "61"]),
+    ],
+)
+def test_odd_ids_stay_apart_in_zarr(cli, ids, expected, is_stored):
+    frame = pd.DataFrame(X[:3], columns=list("abcdefgh")).assign(key=ids)
+    frame.to_parquet("t.parquet")
+    jobs.run("t.parquet" if is_stored else frame, "out", n_components=1, index="key")
+    assert read("out/scores.zarr", "key").tolist() == expected
+
+
 def test_absent_or_unfit_columns_are_refused(cli):
     in_parts(table())
     error = cli("fit", "data", "--model", "m.npz", "--index", "key", code=2).err

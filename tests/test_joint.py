@@ -41,6 +41,14 @@ def test_a_dataset_goes_in_and_comes_back(lazy):
     np.testing.assert_allclose(pca.transform(X), scores, atol=1e-9)
 
 
+def test_a_mask_by_name_holds_for_the_variables_that_have_it():
+    data = weather().assign_coords(sea=(("lat", "lon"), np.arange(12).reshape(3, 4) >= 4))
+    assert_agrees(
+        IncrementalPCA(3, columns="sea").fit(data), batch_pca(X[:, 4:]), features=slice(4, None)
+    )
+    assert IncrementalPCA(3, exclude="sea").fit(data).feature_mask_.sum() == 23 - 8
+
+
 def test_sensors_that_are_each_a_series():
     data = xr.Dataset({f"s{i}": ("time", X[:, i]) for i in range(5)})
     pca = IncrementalPCA(2, exclude=["s4"], feature_weights={"s1": 2})
@@ -124,6 +132,7 @@ def test_a_variable_that_is_absent_is_named():
 @pytest.mark.parametrize("suffix", ["nc", "zarr"])
 def test_files_of_one_time_step_are_rows(cli, suffix, variables, width):
     data = weather()[["u", "t"]].isel(time=slice(9))
+    data = data.assign_coords(issued=data.time - np.timedelta64(1, "D"), run=("time", range(9)))
     for i in range(9):
         step = data.isel(time=i)
         (step.to_netcdf if suffix == "nc" else step.to_zarr)(f"day{i}.{suffix}")

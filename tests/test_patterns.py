@@ -60,6 +60,14 @@ def test_varimax_finds_a_simple_structure_and_keeps_the_fit(tmp_path, whiten):
         pca.rotated("promax")
 
 
+def test_maps_and_covariance_of_some_columns():
+    x = 0.1 * sample(200, 5)
+    pca = IncrementalPCA(2, exclude=[0]).fit(x)
+    expected = np.corrcoef(pca.transform(x).T, x.T)[:2, 3:]
+    np.testing.assert_allclose(pca.to_xarray().correlation_map[:, 1:], expected)
+    np.testing.assert_allclose(pca.covariance_[1:, 1:], np.cov(x[:, 1:].T))
+
+
 def test_chosen_components_are_as_if_the_others_were_zero(cli):
     x = sample(60, 6)
     np.save("x.npy", x)

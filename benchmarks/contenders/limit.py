@@ -15,7 +15,8 @@ TILE_ROWS = 4096
 WIDEST_SCATTER = 4096
 
 
-def _on_every_core(trial: Trial, work: Callable[[Any], object], items: Iterable[Any]) -> None:
+def on_every_core(trial: Trial, work: Callable[[Any], object], items: Iterable[Any]) -> None:
+    """Time the work on all the items."""
     from threadpoolctl import threadpool_limits
 
     def discard(item: Any) -> None:
@@ -33,7 +34,9 @@ def read(trial: Trial) -> None:
         with trial.timed():
             x.map_blocks(lambda block: block[:1, :1].copy(), chunks=(1, 1), dtype=x.dtype).compute()
     elif trial.case.container != "numpy":
-        _on_every_core(trial, formats.reader(dataset, trial.path), dataset.regions())
+        on_every_core(
+            trial, formats.reader(dataset, trial.path), list(dataset.regions()) * dataset.repeats
+        )
 
 
 def product(trial: Trial, symmetric: bool = True) -> None:
@@ -47,7 +50,7 @@ def product(trial: Trial, symmetric: bool = True) -> None:
         y = tile[: rows.stop - rows.start]
         return y.T @ (y if symmetric and dataset.features <= WIDEST_SCATTER else y @ vectors)
 
-    _on_every_core(trial, multiply, cuts(dataset.rows, height))
+    on_every_core(trial, multiply, cuts(dataset.rows, height) * dataset.repeats)
 
 
 def read_and_product(trial: Trial, symmetric: bool = True) -> None:

@@ -131,7 +131,7 @@ def _table(facts: dict[str, Any]) -> str:
 
 
 def _text(key: str, value: Any) -> str:
-    if key in ("projected_peak", "memory"):
+    if key in ("projected_peak", "memory", "device_peak"):
         return f"{value / 1e6:,.0f} MB"
     if isinstance(value, dict):
         return ", ".join(f"{k}={_text(k, v)}" for k, v in value.items())

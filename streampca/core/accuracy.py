@@ -14,8 +14,8 @@ from streampca.core.summary import Summary
 def allowed_errors(eigenvalues: np.ndarray, summary: Summary, options: Options) -> np.ndarray:
     """The tolerance on singular values, as one on their squares."""
     tol, floor = options.tolerance(summary.fits_float32)
-    if summary.is_pairwise:  # An estimate from gaps is far rougher than this in any case.
-        return np.full(len(eigenvalues), 2 * tol * eigenvalues[0])
+    if summary.is_pairwise:  # The promise is about values that are known, and this is an estimate.
+        return np.full(len(eigenvalues), np.inf)
     singular_values = np.sqrt(eigenvalues)
     slack = tol * singular_values + floor * singular_values[0]
     return slack * np.maximum(2 * singular_values - slack, slack)

@@ -6,6 +6,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from streampca.core.devices import (
+    to_host,
+)
 from streampca.core.model import Model, spread
 from streampca.core.options import Options
 from streampca.core.summary import Summary
@@ -43,7 +46,7 @@ def sample_covariance(summary: Summary, options: Options, width: int) -> np.ndar
     if summary.form is not None and (
         summary.width <= _WIDEST or summary.form.solver == "covariance"
     ):
-        matrix = summary.form.as_matrix()
+        matrix = to_host(summary.form.as_matrix())
     if matrix is None:
         raise AttributeError(
             "This model kept only part of the covariance. Fit with solver='covariance' to have "

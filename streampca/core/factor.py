@@ -7,7 +7,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from streampca.core import linalg
+from streampca.core import kernels, linalg
+from streampca.core.blocks import rows_in
+from streampca.core.devices import (
+    Array,
+    like,
+    take,
+    to_host,
+)
 from streampca.core.form import Form, Spectrum, Wanted
 
 # Under this many rows, an SVD costs too little to be worth avoiding.
@@ -23,28 +30,28 @@ class Factor(Form):
     it are widened by `diag(uncertain)`, if the factor began as leading components.
     """
 
-    rows: np.ndarray
+    rows: Array
     rank: int | None
     dropped: np.ndarray
     uncertain: np.ndarray | float
     solver = "svd"
 
     @classmethod
-    def of(cls, rows: np.ndarray, rank: int | None = None) -> Factor:
+    def of(cls, rows: Array, rank: int | None = None) -> Factor:
         return cls(rows, rank, np.zeros(rows.shape[1]), 0.0)
 
     def plus(self, decay: float, other: Factor, row: np.ndarray) -> Factor:
         ranks = [rank for rank in (self.rank, other.rank) if rank is not None]
-        earlier = self.rows if decay == 1 else np.sqrt(decay) * self.rows
+        earlier = self.rows if decay == 1 else float(np.sqrt(decay)) * self.rows
         return Factor(
-            np.vstack([earlier, other.rows, row]),
+            kernels.join([earlier, other.rows, row[None]], 0),
             min(ranks, default=None),
             decay * self.dropped + other.dropped,
             decay * self.uncertain + other.uncertain,
         )
 
     def zero(self) -> Factor:
-        return Factor.of(self.rows[:0], self.rank)
+        return Factor.of(self.rows[:0, :], self.rank)
 
     def compact(self, scaling: Callable[[], np.ndarray], varying: np.ndarray) -> Factor:
         """Fold surplus rows away. Truncation keeps what matters most under `scaling`."""
@@ -54,38 +61,41 @@ class Factor(Form):
         if n_rows <= 2 * self.rank:
             return self
         factors = scaling()
-        scaled = self.rows if (factors == 1).all() else self.rows * factors
+        scaled = self.rows if (factors == 1).all() else self.rows * like(factors, self.rows)
         eigenvalues, left, errors = linalg.row_spectrum(scaled, self.rank + 1)
         lost = eigenvalues[self.rank] + errors[self.rank] if len(eigenvalues) > self.rank else 0.0
         dropped = self.dropped + unscaled(lost, factors, varying)
-        return replace(self, rows=left[: self.rank] @ self.rows, dropped=dropped)
+        return replace(self, rows=rows_in(left, slice(self.rank)) @ self.rows, dropped=dropped)
 
     def eigenpairs(
         self, live: np.ndarray, scaling: np.ndarray, mean_row: np.ndarray | None, wanted: Wanted
     ) -> Spectrum:
         count = wanted.count
-        rows = self.rows if live.all() else self.rows[:, live]
+        rows = self.rows if live.all() else take(self.rows, live, 1)
         if (scaling != 1).any():
-            rows = rows * scaling
+            rows = rows * like(scaling, rows)
         if mean_row is not None:
-            rows = np.vstack([rows, mean_row])
+            rows = kernels.join([rows, mean_row[None]], 0)
         # The Gram matrix is much faster, but seldom resolves the lower half of a factor's spectrum.
         n_rows, width = rows.shape
         if width < 2 * n_rows and (n_rows < _SMALL or count(np.ones(n_rows)) > n_rows // 2):
             _, values, right = linalg.svd(rows)
             k = count(values**2)
-            return Spectrum(values**2, right[:k], linalg.singular_error(values**2)[:k])
+            return Spectrum(
+                values**2, to_host(rows_in(right, slice(k))), linalg.singular_error(values**2)[:k]
+            )
         eigenvalues, left, errors = linalg.row_spectrum(rows, count)
-        return Spectrum(eigenvalues, linalg.orthonormal(left @ rows), errors[: len(left)])
+        vectors = to_host(linalg.orthonormal(left @ rows))
+        return Spectrum(eigenvalues, vectors, errors[: len(vectors)])
 
     def reordered(self, order: np.ndarray) -> Factor:
         uncertain = np.broadcast_to(self.uncertain, len(order))[order]
-        return Factor(self.rows[:, order], self.rank, self.dropped[order], uncertain)
+        return Factor(take(self.rows, order, 1), self.rank, self.dropped[order], uncertain)
 
     def as_factor(self) -> tuple[Form, float]:
         return self, 0.0
 
-    def as_matrix(self) -> np.ndarray | None:
+    def as_matrix(self) -> Array | None:
         return None if self.is_truncated else self.rows.T @ self.rows
 
     @property

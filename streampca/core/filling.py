@@ -6,8 +6,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from streampca.core import kernels
-from streampca.core.blocks import Block, tile_rows
+from streampca.core import kernels, threads
+from streampca.core.blocks import Block, rows_in, rows_worth_a_piece, tile_rows
+from streampca.core.devices import (
+    Array,
+    cast,
+    like,
+    namespace,
+    to_host,
+)
 
 
 @dataclass(frozen=True)
@@ -34,15 +41,23 @@ class Observed:
         n_rows, width = block.shape
         weights = np.ones(n_rows) if weights is None else weights
         observed = cls(*np.zeros((2, width)), *np.full((2, width), np.nan))
-        step = tile_rows(width)
-        for start in range(0, n_rows, step):
-            w = weights[start : start + step]
-            tile = kernels.to_dense(block[start : start + step])[w > 0].astype(np.float64)
-            w, there = w[w > 0], np.isfinite(tile)
-            low = np.fmin.reduce(tile, axis=0, initial=np.nan)
-            high = np.fmax.reduce(tile, axis=0, initial=np.nan)
-            observed = observed.merge(cls(w @ there, w @ np.where(there, tile, 0), low, high))
+        for span in threads.spans(n_rows, max(tile_rows(width), rows_worth_a_piece(block))):
+            is_used = weights[span] > 0
+            if is_used.any():
+                tile = kernels.to_dense(rows_in(block, span))
+                tile = cast(kernels.of(tile).take_rows(tile, is_used), np.float64)
+                observed = observed.merge(cls._of_tile(tile, weights[span][is_used]))
         return observed
+
+    @classmethod
+    def _of_tile(cls, tile: Array, weights: np.ndarray) -> Observed:
+        xp, w = namespace(tile), like(weights, tile)
+        there = xp.isfinite(tile)
+        weight, total = w @ cast(there, np.float64), w @ xp.where(there, tile, 0.0)
+        low = xp.min(xp.where(there, tile, np.inf), axis=0)
+        high = xp.max(xp.where(there, tile, -np.inf), axis=0)
+        ends = (np.where(np.isinf(end), np.nan, end) for end in map(to_host, (low, high)))
+        return cls(to_host(weight), to_host(total), *ends)
 
     def merge(self, other: Observed) -> Observed:
         low, high = np.fmin(self.low, other.low), np.fmax(self.high, other.high)

@@ -8,6 +8,11 @@ from typing import Self
 
 import numpy as np
 
+from streampca.core.devices import (
+    Array,
+    PickledOnHost,
+)
+
 
 @dataclass(frozen=True)
 class Wanted:
@@ -28,9 +33,10 @@ class Spectrum:
     rest_norm: float | None = None
 
 
-class Form:
+class Form(PickledOnHost):
     """The centred scatter `S = sum(w * outer(x - mean, x - mean))`, or enough of it.
 
+    Its large arrays stay where the rows were multiplied.
     The defaults are those of a form that loses nothing and has a fixed size.
     """
 
@@ -58,7 +64,7 @@ class Form:
         """As the svd solver's, in which unlike forms merge, and the rounding that this adds."""
         raise NotImplementedError
 
-    def as_matrix(self) -> np.ndarray | None:
+    def as_matrix(self) -> Array | None:
         """`S` itself. None if only part of it is kept."""
         return None
 

@@ -42,6 +42,8 @@ class Imputer(Filler):
         left_out = model.residual_variances[0] + model.variances[rank:].sum()
         n_left_out = max(int(np.count_nonzero(model.scaling)) - len(variances), 1)
         noise = max(left_out / n_left_out, _LEAST_NOISE * variances[0])
+        # A component within the error of the variances may be false, and so counts as noise.
+        noise = max(noise, model.variance_errors[:rank].min())
         signal = np.sqrt(np.maximum(variances - noise, 0))
         return cls(
             means=select(model.mean),

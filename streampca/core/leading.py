@@ -23,8 +23,8 @@ def lanczos_pays(size: int, count: int) -> bool:
 
 def leading_eigenpairs(matrix: np.ndarray, count: int) -> Spectrum | None:
     """By ARPACK's Lanczos method. None where the full decomposition is faster, or is needed."""
-    size = len(matrix)
-    if not lanczos_pays(size, count):
+    size = matrix.shape[0]
+    if not (isinstance(matrix, np.ndarray) and lanczos_pays(size, count)):
         return None
     from scipy.linalg import blas
     from scipy.sparse.linalg import ArpackError, LinearOperator, eigsh

@@ -7,6 +7,18 @@ from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 
+from streampca.core.blocks import rows_in
+from streampca.core.devices import (
+    Array,
+    device_of,
+    diagonal,
+    is_tensor,
+    like,
+    namespace,
+    squares,
+    take,
+    to_host,
+)
 from streampca.core.threads import one_blas_thread
 
 EPS = float(np.finfo(np.float64).eps)
@@ -29,32 +41,36 @@ _PANEL, _QR_PANEL, _WORK_SPACE = 64, 32, 4160
 _NEARLY_ORTHOGONAL = 1.5
 
 
-def eigh(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def eigh(matrix: Array) -> tuple[np.ndarray, Array]:
     """As NumPy's. LAPACK's fast drivers can fail on many equal values; its slow ones do not."""
     try:
-        return np.linalg.eigh(matrix)
+        values, vectors = namespace(matrix).linalg.eigh(matrix)
+        return to_host(values), vectors
     except np.linalg.LinAlgError:
         import scipy.linalg
 
-        return scipy.linalg.eigh(matrix, driver="ev")
+        values, vectors = scipy.linalg.eigh(to_host(matrix), driver="ev")
+        return values, like(vectors, matrix)
 
 
-def svd(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def svd(matrix: Array) -> tuple[Array, np.ndarray, Array]:
     """The thin SVD, with the same fallback."""
     try:
-        return np.linalg.svd(matrix, full_matrices=False)
+        left, values, right = namespace(matrix).linalg.svd(matrix, full_matrices=False)
+        return left, to_host(values), right
     except np.linalg.LinAlgError:
         import scipy.linalg
 
-        return scipy.linalg.svd(matrix, full_matrices=False, lapack_driver="gesvd")
+        left, values, right = scipy.linalg.svd(to_host(matrix), False, lapack_driver="gesvd")
+        return like(left, matrix), values, like(right, matrix)
 
 
-def eigen(matrix: np.ndarray, count: Callable[[np.ndarray], int]) -> tuple[np.ndarray, np.ndarray]:
+def eigen(matrix: Array, count: Callable[[np.ndarray], int]) -> tuple[np.ndarray, Array]:
     """All eigenvalues, descending, and the first `count(eigenvalues)` vectors as rows."""
-    if len(matrix) <= _SMALL:
+    if matrix.shape[0] <= _SMALL or is_tensor(matrix):
         values, vectors = eigh(matrix)
         values = np.maximum(values[::-1], 0)
-        return values, vectors.T[::-1][: count(values)]
+        return values, take(vectors.T, np.arange(len(values))[::-1][: count(values)], 0)
     with _scipy_threads(len(matrix)):
         return _by_tridiagonal(matrix, count)
 
@@ -94,21 +110,44 @@ def _by_tridiagonal(
     return values, vectors.T
 
 
-def matrix_root(matrix: np.ndarray, noise: float = 0) -> tuple[np.ndarray, np.ndarray]:
+def matrix_root(matrix: Array, noise: float = 0) -> tuple[Array, np.ndarray]:
     """Rows `B` with `B.T @ B = matrix`, and each column's error.
 
     Decomposing the correlations keeps a column of tiny scale as accurate as a large one.
     A diagonal entry below `noise` is not trusted as a scale.
     """
-    scale = np.sqrt(np.maximum(matrix.diagonal(), noise))
+    scale = np.sqrt(np.maximum(diagonal(matrix), noise))
     inverse = np.divide(1, scale, out=np.zeros_like(scale), where=scale > 0)
-    values, vectors = eigh(matrix * inverse * inverse[:, None])
-    rows = np.sqrt(np.maximum(values, 0))[:, None] * vectors.T * scale
+    values, vectors = eigh(scaled(matrix, inverse, inverse))
+    rows = scaled(vectors.T, np.sqrt(np.maximum(values, 0)), scale)
     return rows, EIGEN_ERROR * values[-1] * scale**2
 
 
-def triangle(rows: np.ndarray) -> np.ndarray:
+def scaled(matrix: Array, of_rows: np.ndarray, of_columns: np.ndarray) -> Array:
+    """`diag(of_rows) @ matrix @ diag(of_columns)`."""
+    result = matrix * like(of_columns, matrix)
+    result *= like(of_rows[:, None], matrix)
+    return result
+
+
+def is_positive_definite(matrix: Array, plus_diagonal: np.ndarray) -> bool:
+    """Cholesky's method succeeds only then. Libraries raise errors of their own, or give NaN."""
+    xp = namespace(matrix)
+    shifted = xp.eye(matrix.shape[0], dtype=matrix.dtype, device=device_of(matrix).handle)
+    shifted *= like(plus_diagonal, matrix)
+    shifted += matrix
+    try:
+        return bool(np.isfinite(diagonal(xp.linalg.cholesky(shifted))).all())
+    except Exception as error:
+        if type(error).__name__.endswith("LinAlgError"):
+            return False
+        raise
+
+
+def triangle(rows: Array) -> Array:
     """The square `R` of the QR decomposition of a tall matrix."""
+    if is_tensor(rows):
+        return namespace(rows).linalg.qr(rows)[1]
     from scipy.linalg import lapack
 
     width = rows.shape[1]
@@ -123,8 +162,8 @@ def singular_error(eigenvalues: np.ndarray) -> np.ndarray:
 
 
 def row_spectrum(
-    rows: np.ndarray, count: int | Callable[[np.ndarray], int]
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    rows: Array, count: int | Callable[[np.ndarray], int]
+) -> tuple[np.ndarray, Array, np.ndarray]:
     """Squared singular values, the first `count` left vectors as rows, and the values' errors.
 
     The small Gram matrix is several times faster than an SVD, and serves unless the values
@@ -134,38 +173,40 @@ def row_spectrum(
     n_rows, width = rows.shape
     if n_rows <= width:
         eigenvalues, left = eigen(rows @ rows.T, choose)
-        if eigenvalues[len(left) - 1] >= STEEP * eigenvalues[0]:
+        if eigenvalues[left.shape[0] - 1] >= STEEP * eigenvalues[0]:
             return eigenvalues, left, np.full(n_rows, 4 * EIGEN_ERROR * eigenvalues[0])
         rows = triangle(rows.T).T
     left, values, _ = svd(rows)
     eigenvalues = values**2
-    return eigenvalues, left.T[: choose(eigenvalues)], singular_error(eigenvalues)
+    return eigenvalues, rows_in(left.T, slice(choose(eigenvalues))), singular_error(eigenvalues)
 
 
-def orthonormal(rows: np.ndarray) -> np.ndarray:
+def orthonormal(rows: Array) -> Array:
     """Gram-Schmidt in effect: row i stays in the span of rows 0 to i, and null rows are made up."""
-    norms = np.sqrt(np.einsum("ij,ij->i", rows, rows))[:, None]
+    norms = np.sqrt(squares(rows, axis=1))[:, None]
     if norms.all():
-        rows = rows / norms
-        gram = rows @ rows.T
+        rows = rows / like(norms, rows)
+        gram = to_host(rows @ rows.T)
         # Cholesky QR is fast, and accurate for rows that are nearly orthogonal already.
         if np.abs(gram).sum(axis=1).max() < _NEARLY_ORTHOGONAL:
-            return np.linalg.inv(np.linalg.cholesky(gram)) @ rows
-    return np.linalg.qr(rows.T)[0].T
+            return by_cholesky(rows, gram)
+    return namespace(rows).linalg.qr(rows.T)[0].T
+
+
+def by_cholesky(rows: Array, gram: np.ndarray) -> Array:
+    """The rows made orthonormal, given their Gram matrix."""
+    return like(np.linalg.inv(np.linalg.cholesky(gram)), rows) @ rows
 
 
 def with_outer(
-    matrix: np.ndarray,
-    left: np.ndarray,
-    right: np.ndarray,
-    more: np.ndarray | None = None,
-    times: float = 1,
-) -> np.ndarray:
+    matrix: Array, left: np.ndarray, right: np.ndarray, more: Array = None, times: float = 1
+) -> Array:
     """`matrix + outer(left, right) + times * more` in float64, with one new array."""
-    result = np.multiply(left[:, None], right, out=np.empty(matrix.shape))
-    result += matrix
+    device = device_of(matrix, more)
+    result = device.put(left[:, None].astype(np.float64)) * device.put(right)
+    result += device.put(matrix)
     if more is not None:
-        result += more if times == 1 else np.float64(times) * more
+        result += device.put(more) if times == 1 else float(times) * device.put(more)
     return result
 
 

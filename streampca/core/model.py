@@ -8,9 +8,10 @@ from functools import cached_property
 
 import numpy as np
 
+from streampca.core.devices import Array, dtype_of, like
 from streampca.core.form import Spectrum
 from streampca.core.options import Options
-from streampca.core.rotation import Rotated, varimax
+from streampca.core.rotation import Directions, varimax
 from streampca.core.summary import Summary
 
 # A component is flipped only if it points against an earlier one by more than this cosine.
@@ -71,15 +72,10 @@ class Model:
         return np.divide(1, np.sqrt(self.variances), out=np.zeros(len(signal)), where=signal)
 
     @cached_property
-    def shown(self) -> Rotated:
+    def shown(self) -> Directions:
         """The components and variances that users see: the principal ones, unless rotated."""
-        if self.rotation is None:
-            return Rotated(self.components, self.variances)
-        return Rotated.of(self._loadings, self.components, self.rotation)
-
-    @property
-    def _loadings(self) -> np.ndarray:
-        return np.sqrt(self.variances)[:, None] * self.components
+        principal = Directions(self.components, self.variances)
+        return principal if self.rotation is None else principal.rotated(self.rotation)
 
     def rotated(self, method: str | None) -> Model:
         """Components without signal stay as they are."""
@@ -87,21 +83,24 @@ class Model:
             return replace(self, rotation=None)
         rotation, signal = np.eye(len(self.variances)), self.inverse_deviations > 0
         if signal.any():
-            rotation[np.ix_(signal, signal)] = varimax(self._loadings[signal])
+            rotation[np.ix_(signal, signal)] = varimax(
+                Directions(self.components[signal], self.variances[signal]).loadings
+            )
         return replace(self, rotation=rotation)
 
-    def to_shown(self, scores: np.ndarray) -> np.ndarray:
+    def to_shown(self, scores: Array) -> Array:
         """From the principal scores to those that users get."""
         if self.rotation is not None:
             factors = 1 if self.whiten else np.sqrt(self.shown.variances)
-            return scores @ (self.inverse_deviations[:, None] * self.rotation * factors)
-        return scores * self.inverse_deviations.astype(scores.dtype) if self.whiten else scores
+            return scores @ like(self.inverse_deviations[:, None] * self.rotation * factors, scores)
+        if self.whiten:
+            return scores * like(self.inverse_deviations.astype(dtype_of(scores)), scores)
+        return scores
 
     @property
     def shown_axes(self) -> np.ndarray:
         """What a score of 1 stands for, in the space that was fitted."""
-        components, variances = self.shown.components, self.shown.variances
-        return np.sqrt(variances)[:, None] * components if self.whiten else components
+        return self.shown.loadings if self.whiten else self.shown.components
 
     @property
     def negligible_error(self) -> float:
@@ -185,7 +184,7 @@ def spread(values: np.ndarray, width: int, options: Options, rest: float) -> np.
     """Values of the selected columns, put among all features."""
     if options.columns is None:
         return values
-    full = np.full((*values.shape[:-1], width), rest)
+    full = np.full((*values.shape[:-1], width), rest, np.float64)
     full[..., options.columns] = values
     return full
 

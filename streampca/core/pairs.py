@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from streampca.core import kernels, threads
+from streampca.core import kernels, linalg, threads
 from streampca.core.blocks import Block, tile_rows
 from streampca.core.form import Form, Spectrum, Wanted
 from streampca.core.scatter import Scatter
@@ -23,6 +23,8 @@ from streampca.core.scatter import Scatter
 _SAMPLED = 32
 # Rows of a tile for each column, so that adding up its product costs little beside computing it.
 _ROWS_PER_COLUMN = 4
+# A correlation is a guess if it is from fewer rows than this, and under this share of all rows.
+_ENOUGH_ROWS, _ENOUGH_SHARE = 30, 0.05
 # In rows where a feature has under this share of its usual variance, a correlation is rounding.
 _AS_GOOD_AS_CONSTANT = 1e-3
 
@@ -76,7 +78,7 @@ class Pairs(Form):
         return cls(weight, origin, weight * both, offset[:, None] * both, squares, scatter)
 
     def plus(self, decay: float, later: Pairs, row: np.ndarray) -> Pairs:
-        """By the same law as summaries, for each pair alone. So the one `row` is of no use."""
+        """By the same law as summaries, for each pair alone. So `row` is not needed."""
         is_heavier = decay * self.weights.diagonal() >= later.weights.diagonal()
         origin = np.where(is_heavier, self.origin, later.origin)
         offsets = self._offsets_from(origin)
@@ -113,18 +115,23 @@ class Pairs(Form):
         factors = np.sqrt(_ratio(self.diagonal[:, None], squares))
         return self.products * factors * factors.T
 
-    def never_together(self) -> np.ndarray:
-        """The pairs of features that have values, but in no row both."""
-        seen = self.weights.diagonal() > 0
-        return np.argwhere(np.triu((self.weights == 0) & np.outer(seen, seen)))
+    def seldom_together(self) -> np.ndarray:
+        """The pairs of features that have values, but hardly ever in the same row; rarest first."""
+        seen, enough = self.weights.diagonal() > 0, min(_ENOUGH_ROWS, _ENOUGH_SHARE * self.weight)
+        pairs = np.argwhere(np.triu((self.weights < enough) & np.outer(seen, seen), 1))
+        return pairs[np.argsort(self.weights[tuple(pairs.T)], kind="stable")]
 
     def eigenpairs(
         self, live: np.ndarray, scaling: np.ndarray, mean_row: np.ndarray | None, wanted: Wanted
     ) -> Spectrum:
-        trace = self.diagonal[live] @ scaling**2 + (0 if mean_row is None else mean_row @ mean_row)
-        wanted_of_all = Wanted(lambda values: wanted.count(_adding_up_to(trace, values)), None)
-        found = Scatter(self.as_matrix()).eigenpairs(live, scaling, mean_row, wanted_of_all)
-        return Spectrum(_adding_up_to(trace, found.eigenvalues), found.vectors, found.errors)
+        matrix = linalg.scaled(self.as_matrix()[np.ix_(live, live)], scaling, scaling)
+        if mean_row is not None:
+            matrix += np.outer(mean_row, mean_row)
+        trace = matrix.trace()
+        values, vectors = linalg.eigen(matrix, lambda raw: wanted.count(_adding_up_to(trace, raw)))
+        # No true eigenvalue is negative, so the least shows how rough the estimate is.
+        roughness = max(-np.linalg.eigvalsh(matrix)[0], linalg.EIGEN_ERROR * values[0])
+        return Spectrum(_adding_up_to(trace, values), vectors, np.full(len(vectors), roughness))
 
     def reordered(self, order: np.ndarray) -> Pairs:
         matrices = (self.weights, self.offsets, self.squares, self.products)

@@ -17,6 +17,9 @@ import numpy as np
 
 from streampca.core import kernels, preprocessing
 from streampca.core.blocks import Block
+from streampca.core.devices import (
+    dtype_of,
+)
 from streampca.core.filling import Filler
 from streampca.core.options import Options
 from streampca.core.steps import count_on_whole_rows
@@ -158,18 +161,17 @@ def without_gaps(
 
     keep = rows_to_keep(n_gaps, int(seen.sum()), options, locate)
     if not keep.all():
-        block, gaps = kind.take_rows(block, keep), kind.take_rows(gaps, keep)
+        block, gaps = kind.take_rows(block, keep), kernels.of(gaps).take_rows(gaps, keep)
     has_gaps = n_gaps[keep].any()
     if n_nan[keep].any() and filler is not None:
         block = filler.fill(block, gaps)
     elif n_nan[keep].any() and not has_gaps:
-        block = kind.fill(block, gaps, np.zeros(width, block.dtype))
+        block = kind.fill(block, gaps, np.zeros(width, dtype_of(block)))
     return Complete(block, keep, seen, gaps if has_gaps else None, n_gaps[keep])
 
 
 def all_finite(block: Block) -> bool:
-    values = kernels.of(block).stored_values(block)
-    return values.dtype.kind != "f" or not kernels.of(values).find_gaps(values).any()
+    return kernels.of(block).all_finite(block)
 
 
 def find_gaps(block: Block, row_numbers: np.ndarray, options: Options) -> Block:

@@ -9,7 +9,13 @@ import numpy as np
 
 from streampca.core import kernels
 from streampca.core.blocks import Block, is_sparse
+from streampca.core.devices import (
+    namespace,
+    to_host,
+)
 from streampca.errors import InputError
+
+_ROUNDING = 2 * float(np.finfo(np.float32).eps)
 
 
 class Negative(Exception):
@@ -23,14 +29,13 @@ def without_codes(block: Block, codes: tuple[float, ...]) -> Block:
             "`missing_values=0` would make nearly all of a sparse matrix missing. If that is "
             "meant, give the data as a dense array."
         )
-    kind = kernels.of(block)
-    stored = kind.stored_values(block)
-    block = kind.float_copy(block)
+    block = kernels.of(block).float_copy(block)
+    values = kernels.of(block).stored_values(block)
     with np.errstate(over="ignore"):
-        # A float32 column of a table is widened if another column is float64.
-        rounded = [float(np.float32(code)) for code in codes if isinstance(code, float)]
-        for code in {*codes, *rounded}:
-            kind.stored_values(block)[stored == code] = np.nan
+        for code in map(float, codes):
+            # Unless it is an integer, it may have been rounded to float32, or unpacked.
+            slack = 0 if code.is_integer() and abs(code) < 2**63 else _ROUNDING * abs(code)
+            values[(values >= code - slack) & (values <= code + slack)] = np.nan
     return block
 
 
@@ -47,7 +52,7 @@ def with_steps(block: Block, steps: tuple[str, ...]) -> Block:
             _scale_rows(block, np.sqrt(kind.row_sums(block, power=2)), 1.0)
         else:
             _check_not_negative(block, name)
-            getattr(np, name)(values, out=values)
+            values[...] = getattr(namespace(values), name)(values)
     return block
 
 
@@ -59,7 +64,9 @@ def _scale_rows(block: Block, sizes: np.ndarray, goal: float) -> None:
 
 
 def _check_not_negative(block: Block, step: str) -> None:
-    if (kernels.of(block).stored_values(block) < 0).any():
+    values = kernels.of(block).stored_values(block)
+    if namespace(values).any(values < 0):
+        block = to_host(block)
         rows, columns = (block < 0).nonzero()
         row, column = int(rows[0]), int(columns[0])
         raise Negative(step, float(block[row, column]), row, column)

@@ -9,6 +9,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from streampca.core.devices import (
+    HOST,
+    Array,
+    Device,
+    to_host,
+)
+
 if TYPE_CHECKING:
     from streampca.core.model import Model
 
@@ -42,28 +49,40 @@ class Scored:
 
 
 class Projection:
-    """In one precision, and over the features in use."""
+    """In one precision, on one device, and over the features in use."""
 
-    def __init__(self, model: Model, precision: type) -> None:
-        self.model, self.precision = model, precision
+    def __init__(self, model: Model, precision: type, device: Device = HOST) -> None:
+        self.model, self.precision, self.device = model, precision, device
         self.subtracted = model.in_use(model.subtracted)
         scaling = model.in_use(model.scaling)
         self.scaling = scaling if (scaling != 1).any() else None
         self.is_complete = len(model.variances) == len(scaling)  # Then nothing is left as error.
 
-    @cached_property
-    def components(self) -> np.ndarray:
-        return self.model.in_use(self.model.components).astype(self.precision, copy=False)
+    def _placed(self, values: np.ndarray) -> Array:
+        return self.device.put(values.astype(self.precision, copy=False))
+
+    def zeros(self, n_rows: int) -> Array:
+        """Room for the scores of so many rows."""
+        shape = (n_rows, len(self.model.variances))
+        return self.device.xp.zeros(shape, dtype=self.shift.dtype, device=self.device.handle)
 
     @cached_property
-    def shift(self) -> np.ndarray:
-        return self.subtracted.astype(self.precision, copy=False)
+    def components(self) -> Array:
+        return self._placed(self.model.in_use(self.model.components))
+
+    @cached_property
+    def shift(self) -> Array:
+        return self._placed(self.subtracted)
+
+    @cached_property
+    def factors(self) -> Array:
+        return self._placed(self.model.in_use(self.model.scaling))
 
     @cached_property
     def remainder(self) -> np.ndarray | None:
         """What rounding cut from the shift, if the mean so dwarfs the spread that it matters."""
         model = self.model
-        lost = self.subtracted - self.shift
+        lost = self.subtracted - self.subtracted.astype(self.precision)
         least_variance = min(model.variances[-1], model.residual_variances[0] or np.inf)
         size = np.square(lost * model.in_use(model.scaling)).sum()
         return (
@@ -71,23 +90,23 @@ class Projection:
         )
 
     @cached_property
-    def forward(self) -> tuple[np.ndarray | None, np.ndarray, np.ndarray]:
+    def forward(self) -> tuple[Array | None, Array, Array]:
         """`(shift, axes, offset)` such that the scores are `(block - shift) @ axes - offset`."""
         model, axes, mean = self.model, self.components, self.subtracted
         if self.scaling is not None:
-            axes = (model.in_use(model.components) * self.scaling).astype(self.precision)
+            axes = self._placed(model.in_use(model.components) * self.scaling)
             mean = mean * self.scaling
         small = model.total_variance + _MEAN_WITHIN[self.precision] * model.variances[-1]
         # Without a shift, a block is multiplied where it lies.
         shift = None if np.square(mean).sum() < small else self.shift
-        rest = self.subtracted if shift is None else self.subtracted - shift
-        return shift, axes.T, np.einsum("ij,j->i", axes, rest).astype(self.precision)
+        rest = self.subtracted if shift is None else self.subtracted - to_host(shift)
+        return shift, axes.T, self._placed(np.einsum("ij,j->i", to_host(axes), rest))
 
     @cached_property
-    def backward(self) -> np.ndarray:
+    def backward(self) -> Array:
         """Over all features. The mean rides along as one more component, which saves a pass."""
         model = self.model
         axes: np.ndarray = np.vstack([model.shown_axes, model.subtracted], dtype=self.precision)
         if self.scaling is not None:
             axes[:-1] /= np.where(model.scaling > 0, model.scaling, np.inf)
-        return axes
+        return self.device.put(axes)

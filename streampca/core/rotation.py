@@ -11,21 +11,24 @@ _CONVERGED, _MOST_STEPS = 1e-13, 5000
 
 
 @dataclass(frozen=True)
-class Rotated:
-    """The loadings are the components times their deviations. Those are what is rotated.
-
-    So the rotated scores are still uncorrelated, but the components are no longer orthogonal.
-    """
+class Directions:
+    """Components with the variances of their scores."""
 
     components: np.ndarray  # Unit rows.
     variances: np.ndarray
 
-    @classmethod
-    def of(cls, loadings: np.ndarray, components: np.ndarray, rotation: np.ndarray) -> Rotated:
-        rotated = rotation.T @ loadings
-        variances = np.einsum("ij,ij->i", rotated, rotated)
+    @property
+    def loadings(self) -> np.ndarray:
+        return np.sqrt(self.variances)[:, None] * self.components
+
+    def rotated(self, rotation: np.ndarray) -> Directions:
+        """It turns the loadings. So scores stay uncorrelated, and components not orthogonal."""
+        turned = rotation.T @ self.loadings
+        variances = np.einsum("ij,ij->i", turned, turned)
         norms = np.sqrt(variances)[:, None]
-        return cls(np.divide(rotated, norms, out=components.copy(), where=norms > 0), variances)
+        return Directions(
+            np.divide(turned, norms, out=self.components.copy(), where=norms > 0), variances
+        )
 
 
 def varimax(loadings: np.ndarray) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
@@ -10,7 +11,18 @@ from typing import Any, TypeVar
 import numpy as np
 
 from streampca.core import kernels, prepare, threads
-from streampca.core.blocks import Block, fits_float32, tile_rows
+from streampca.core.blocks import Block, fits_float32, rows_in, rows_worth_a_piece, tile_rows
+from streampca.core.devices import (
+    Array,
+    Device,
+    cast,
+    device_of,
+    dtype_of,
+    is_tensor,
+    like,
+    namespace,
+    to_host,
+)
 from streampca.core.filling import Filler
 from streampca.core.imputing import Imputer, error_factors
 from streampca.core.model import Model
@@ -39,26 +51,37 @@ def score_dtype(dtype: np.dtype) -> np.dtype:
 
 
 class Scorer:
-    """`start` is always the number of the block's first row, which errors need."""
+    """`start` is always the number of the block's first row, which errors need.
 
-    def __init__(self, model: Model, options: Options) -> None:
+    It multiplies on the `device`, by default where each block is. Scores and reconstructions come
+    back to where the block was, and what is one number a row comes to the host.
+    """
+
+    def __init__(
+        self, model: Model, options: Options, device: Callable[[], Device] | None = None
+    ) -> None:
+        self._device = device  # Asked only once there is a block, which may be on a worker.
+        self._on_devices: dict[Device, Projection] = {}
         self.model, self.mean = model, model.in_use(model.mean)
         self.options = replace(options, columns=model.used, feature_weights=None)
         self.exact = Projection(model, np.float64)
         self._single = Projection(model, np.float32) if _suits_float32(model) else self.exact
         self._is_used: np.ndarray | None = None
 
-    def project(self, block: Block, start: int = 0) -> np.ndarray:
-        """Scores, whitened if the model says so."""
-        return self.finish(self._scores(block, start), block.dtype)
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_on_devices": {}}
 
-    def finish(self, scores: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    def project(self, block: Block, start: int = 0) -> Array:
+        """Scores, whitened if the model says so."""
+        return like(self.finish(self._scores(block, start), dtype_of(block)), block)
+
+    def finish(self, scores: Array, dtype: np.dtype) -> Array:
         """Raw scores as users get them."""
-        return self.model.to_shown(scores).astype(score_dtype(dtype), copy=False)
+        return cast(self.model.to_shown(scores), score_dtype(dtype))
 
     def score(self, block: Block, start: int = 0) -> Scored:
         """Scores and errors together."""
-        block = prepare.features(block, self.options, start)
+        block = prepare.features(self._placed(block), self.options, start)
         with np.errstate(all="ignore"):
             scored = self._score_fast(block)
             if np.isfinite(scored.scores.sum() + scored.errors.sum()):
@@ -75,7 +98,7 @@ class Scorer:
         return self.score(block, start).errors
 
     def t2(self, block: Block, start: int = 0) -> np.ndarray:
-        return self.t2_of(self._scores(block, start))
+        return self.t2_of(to_host(self._scores(block, start)))
 
     def t2_of(self, scores: np.ndarray) -> np.ndarray:
         """Hotelling's T²: the squared length of the whitened scores."""
@@ -93,19 +116,28 @@ class Scorer:
         # A model without variance in some direction gives every real row a density of 0.
         return np.where(np.isnan(cost) & ~np.isnan(scored.errors), -np.inf, -cost / 2)
 
-    def reconstruct(self, scores: Block, start: int = 0) -> np.ndarray:
+    def reconstruct(self, scores: Block, start: int = 0) -> Array:
         """From scores as users have them to preprocessed rows, with NaN where not in use."""
-        projection, values = self._projection_for(scores), kernels.to_dense(scores)
-        axes = projection.backward
-        result = np.empty((len(values), axes.shape[1]), score_dtype(scores.dtype))
+        values, dtype = self._placed(kernels.to_dense(scores)), score_dtype(dtype_of(scores))
+        projection = self._projection_for(values)
+        axes, precision = projection.backward, projection.precision
+
+        def with_mean(piece: Array) -> Array:
+            piece = cast(piece, precision)
+            if self._is_used is not None:
+                piece = piece * like(self._is_used.astype(precision), piece)
+            return kernels.join([piece, np.ones((piece.shape[0], 1), precision)], 1)
+
+        if is_tensor(values):
+            return like(cast(with_mean(values) @ axes, dtype), scores)
+        # Each core writes its pieces straight into the result, which can be most of the memory.
+        result = np.empty((len(values), axes.shape[1]), dtype)
 
         def fill(piece: np.ndarray, first: int) -> None:
-            with_mean: np.ndarray = np.ones((len(piece), len(axes)), projection.precision)
-            with_mean[:, :-1] = piece if self._is_used is None else piece * self._is_used
-            np.matmul(with_mean, axes, out=result[first : first + len(piece)])
+            np.matmul(with_mean(piece), axes, out=result[first : first + len(piece)])
 
         in_pieces(fill, axes.shape, values, 0)
-        return result
+        return like(result, scores)
 
     def of_components(self, chosen: Any) -> Scorer:
         """One that reconstructs from these components alone, as if the other scores were 0."""
@@ -118,30 +150,42 @@ class Scorer:
             raise InputError(
                 f"`components={chosen!r}` is not valid: give numbers from 0 to {k - 1}."
             )
-        scorer = Scorer(self.model, self.options)
+        scorer = Scorer(self.model, self.options, self._device)
         scorer._is_used = np.isin(range(k), numbers)
         return scorer
 
     def fitted_space(self, block: Block) -> np.ndarray:
         """A few rows, centred and scaled in float64, with their gaps filled."""
-        rows, exact = kernels.to_dense(prepare.features(block, self.options)), self.exact
+        rows, exact = kernels.to_dense(prepare.features(to_host(block), self.options)), self.exact
         centred = self._filler.fill(rows, np.isnan(rows)) - exact.subtracted
         return centred if exact.scaling is None else centred * exact.scaling
 
-    def _projection_for(self, block: Block) -> Projection:
-        return self._single if kernels.of(block).precision_for(block) is np.float32 else self.exact
+    def _placed(self, block: Block) -> Block:
+        return block if self._device is None or not block.shape[0] else self._device().put(block)
 
-    def _scores(self, block: Block, start: int) -> np.ndarray:
-        block = prepare.features(block, self.options, start)
+    def _projection_for(self, block: Block) -> Projection:
+        is_narrow = kernels.of(block).precision_for(block) is np.float32
+        return self._single if is_narrow else self._exact_for(block)
+
+    def _exact_for(self, block: Block) -> Projection:
+        if not is_tensor(block):
+            return self.exact
+        device = device_of(block)
+        if device not in self._on_devices:
+            self._on_devices[device] = Projection(self.model, np.float64, device)
+        return self._on_devices[device]
+
+    def _scores(self, block: Block, start: int) -> Array:
+        block = prepare.features(self._placed(block), self.options, start)
         kind = kernels.of(block)
         with np.errstate(all="ignore"):
             # NaN and inf spread to the scores, so clean data is never scanned for them.
             scores = kind.project(block, self._projection_for(block))
-            if np.isfinite(scores.sum()):
+            if math.isfinite(namespace(scores).sum(scores)):
                 return scores
             complete = self._without_gaps(block, start)
-            scores = kernels.of(complete.block).project(complete.block, self.exact)
-            return among(scores, complete.keep)
+            scores = kernels.of(complete.block).project(complete.block, self._exact_for(block))
+            return among(to_host(scores), complete.keep)
 
     def _score_fast(self, block: Block) -> Scored:
         """The fast way for the block's kind, with any error that it may have blurred done again."""
@@ -158,9 +202,13 @@ class Scorer:
 
     def _score_exactly(self, block: Block) -> Scored:
         """From dense residuals in float64, a tile at a time."""
-        spans = threads.spans(block.shape[0], tile_rows(block.shape[1]))
-        tiles = (kernels.to_dense(block[span]) for span in spans)
-        return Scored.joined([kernels.of(tile).score(tile, self.exact) for tile in tiles])
+        spans = threads.spans(
+            block.shape[0], max(tile_rows(block.shape[1]), rows_worth_a_piece(block))
+        )
+        tiles = (kernels.to_dense(rows_in(block, span)) for span in spans)
+        return Scored.joined(
+            [kernels.of(tile).score(tile, self._exact_for(tile)) for tile in tiles]
+        )
 
     def _without_gaps(self, block: Block, start: int) -> prepare.Complete:
         numbers = np.arange(start, start + block.shape[0])
@@ -178,7 +226,7 @@ def in_pieces(
 ) -> list[Result]:
     """`function(rows, their start)` for each piece of a block, on the threads that are allowed."""
     n_rows, (k, width) = block.shape[0], model_shape
-    if n_rows * width <= _LARGE_BLOCK_VALUES:
+    if n_rows * width <= _LARGE_BLOCK_VALUES or is_tensor(block):
         return [function(block, start)]
     worthwhile = min(max(2 * k, _FEWEST_PIECE_ROWS), _MOST_PIECE_ROWS)
     spans = threads.spans(n_rows, max(_LARGE_BLOCK_VALUES // 2 // width, worthwhile))

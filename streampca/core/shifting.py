@@ -13,6 +13,10 @@ import numpy as np
 
 from streampca.core import kernels
 from streampca.core.blocks import GOLDEN, Block
+from streampca.core.devices import (
+    dtype_of,
+    to_host,
+)
 from streampca.core.form import Form
 
 #: How far a BLAS product may be off, as a share of its diagonal. Rounding is worst for columns
@@ -48,7 +52,8 @@ def rough_mean(block: Block, weights: np.ndarray | None) -> tuple[np.ndarray, np
         picked = (where * n_rows).astype(np.intp)
     else:
         picked = np.searchsorted(np.cumsum(weights), where * weights.sum())
-    sample = kernels.to_dense(block[picked]).astype(np.float64)
+    sample = to_host(kernels.to_dense(kernels.of(block).take_rows(block, picked)))
+    sample = sample.astype(np.float64)
     first = sample[0].copy()
     sample -= first
     mean = sample.sum(axis=0) / count
@@ -69,7 +74,7 @@ class Shifted:
 
     def __iter__(self) -> Iterator[tuple[Block, np.ndarray]]:
         for span, tile in self._tiles:
-            roots = np.ones(tile.shape[0], tile.dtype)
+            roots = np.ones(tile.shape[0], dtype_of(tile))
             if self.weights is not None:
                 roots[:] = np.sqrt(self.weights[span])
                 kernels.of(tile).scale_rows(tile, roots)

@@ -40,7 +40,7 @@ def decompose(summary: Summary, options: Options, known: Spectrum | None = None)
         return min(component_count(eigenvalues, summary, options), len(eigenvalues))
 
     found = summary.form.eigenpairs(live, scaling[live], mean_row, Wanted(count, options.count))
-    if not (within_tolerance(found, summary, options) or summary.is_pairwise):
+    if not within_tolerance(found, summary, options):
         # Columns of very different scale can defeat an eigensolver, though not the summary.
         as_factor = summary.as_factor()
         if as_factor is not summary:

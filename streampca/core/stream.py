@@ -8,6 +8,15 @@ import numpy as np
 
 from streampca.core import kernels, prepare
 from streampca.core.blocks import Block, fits_float32
+from streampca.core.devices import (
+    Array,
+    PickledOnHost,
+    dtype_of,
+    is_tensor,
+    namespace,
+    take,
+    to_host,
+)
 from streampca.core.filling import Filler, Observed
 from streampca.core.options import Options
 from streampca.core.shifting import BIAS, FLOAT32_TOLERANCE, ROUNDING
@@ -47,7 +56,7 @@ def bytes_needed(width: int, rank: int | None) -> tuple[int, int]:
 
 
 @dataclass
-class Stream:
+class Stream(PickledOnHost):
     """A summary, and small batches that wait until they are worth a product."""
 
     options: Options
@@ -93,7 +102,7 @@ class Stream:
         is_prompt = block.shape[0] > _PROMPT_ROWS_PER_COLUMN * width or not self.folded.n_rows
         per_column = _PROMPT_ROWS_PER_COLUMN if is_prompt else _WORTHWHILE_ROWS_PER_COLUMN
         wanted = max(_WORTHWHILE_ROWS, per_column * width + 1)
-        as_scatter = 2 * self.folded.width**2 if fits_float32(block.dtype) else 0
+        as_scatter = 2 * self.folded.width**2 if fits_float32(dtype_of(block)) else 0
         return min(wanted, max(_MOST_HELD_VALUES, as_scatter) // width)
 
     def _may_wait(self, block: Block) -> bool:
@@ -102,7 +111,8 @@ class Stream:
         some_are_masked = 0 < np.count_nonzero(seen) < len(seen)
         if some_are_masked:
             values = kernels.to_dense(values)
-            return bool(np.isnan(values[:, ~seen]).all()) and _is_moderate(values[:, seen])
+            masked = to_host(take(values, ~seen, 1))
+            return bool(np.isnan(masked).all()) and _is_moderate(take(values, seen, 1))
         return _is_moderate(kernels.of(values).stored_values(values))
 
     def _with(self, batches: list[Batch]) -> Summary:
@@ -159,6 +169,8 @@ class Stream:
 
     def _may_try_float32(self, summary: Summary, block: Block) -> bool:
         options, n_rows = self.options, block.shape[0]
+        if is_tensor(block):
+            return False
         tol, _ = options.tolerance(fits_float32(block.dtype) and summary.fits_float32)
         is_large = summary.width >= _FLOAT32_WIDTH and n_rows >= min(summary.width, _FLOAT32_ROWS)
         is_dense = not kernels.of(block).is_one_tile(block)
@@ -192,11 +204,12 @@ def _check_no_gaps(block: Block, means: np.ndarray, summary: Summary) -> None:
         )
 
 
-def _is_moderate(values: np.ndarray) -> bool:
+def _is_moderate(values: Array) -> bool:
     """Whether all values are finite, with squares that add up without overflow."""
-    if values.dtype.itemsize < FLOAT64_BYTES:
+    dtype, xp = dtype_of(values), namespace(values)
+    if dtype.itemsize < FLOAT64_BYTES or dtype.kind != "f":
         return prepare.all_finite(values)
-    return not values.size or float(np.abs(values).max()) < _MODERATE
+    return 0 in values.shape or float(xp.max(xp.abs(values))) < _MODERATE
 
 
 def _stacked(batches: list[Batch]) -> Batch:

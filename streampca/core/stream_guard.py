@@ -11,6 +11,12 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from streampca.core import accuracy, linalg
+from streampca.core.devices import (
+    Array,
+    PickledOnHost,
+    like,
+    to_host,
+)
 from streampca.core.options import Options
 from streampca.core.scatter import Scatter
 from streampca.core.shifting import ROUNDING
@@ -26,10 +32,10 @@ _MOST_STEPS = 3
 
 
 @dataclass
-class Guard:
+class Guard(PickledOnHost):
     """It follows the leading directions of one stream, roughly."""
 
-    _directions: np.ndarray | None = field(default=None, repr=False)
+    _directions: Array | None = field(default=None, repr=False)
     _least: float = 0.0  # No more than the least eigenvalue wanted, now and later.
 
     def allows(self, summary: Summary, options: Options) -> bool:
@@ -52,16 +58,16 @@ class Guard:
                 return True
         return summary.precision == "float64" and is_well_conditioned(summary, options)
 
-    def _step(self, scatter: np.ndarray, scaling: np.ndarray, count: int) -> None:
+    def _step(self, scatter: Array, scaling: np.ndarray, count: int) -> None:
         """The eigenvalues within any subspace are at most the true ones, rank by rank."""
+        factors = like(scaling, scatter)
         if self._directions is None:
-            start = np.random.default_rng(0).standard_normal(
-                (count + _SPARE_DIRECTIONS, len(scaling))
-            )
-            self._directions = (start * scaling) @ scatter * scaling
-        directions = linalg.orthonormal(self._directions)
-        self._directions = (directions * scaling) @ scatter * scaling
-        values = np.linalg.eigvalsh(self._directions @ directions.T)
+            shape = (count + _SPARE_DIRECTIONS, len(scaling))
+            start = like(np.random.default_rng(0).standard_normal(shape), scatter)
+            self._directions = (start * factors) @ scatter * factors
+        directions = linalg.orthonormal(like(self._directions, scatter))
+        self._directions = (directions * factors) @ scatter * factors
+        values = np.linalg.eigvalsh(to_host(self._directions @ directions.T))
         self._least = max(self._least, values[-count] - linalg.EIGEN_ERROR * values[-1])
 
 
@@ -82,11 +88,6 @@ def is_well_conditioned(summary: Summary, options: Options) -> bool:
     if summary.precision == "float32":  # A factor could not undo what was rounded so before.
         rounding = ROUNDING["float64"] * summary.diagonal
     constant = (summary.diagonal == 0) & (summary.rounding == 0)
-    matrix = summary.form.matrix.copy()
     # A constant column gets a 1 on the diagonal, so that it does not count as a lost direction.
-    matrix[np.diag_indices_from(matrix)] += constant - _MARGIN_FOR_ALL * rounding / tol
-    try:
-        np.linalg.cholesky(matrix)  # It succeeds only if all eigenvalues are still positive.
-    except np.linalg.LinAlgError:
-        return False
-    return True
+    margins = constant - _MARGIN_FOR_ALL * rounding / tol
+    return linalg.is_positive_definite(summary.form.matrix, margins)

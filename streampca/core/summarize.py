@@ -8,7 +8,10 @@ from functools import partial
 import numpy as np
 
 from streampca.core import kernels, prepare, threads
-from streampca.core.blocks import Block, fits_float32
+from streampca.core.blocks import Block, fits_float32, rows_in
+from streampca.core.devices import (
+    dtype_of,
+)
 from streampca.core.filling import Filler, Fills
 from streampca.core.options import Options
 from streampca.core.pairs import Pairs
@@ -38,7 +41,7 @@ def summarize(
     spans = threads.spans(block.shape[0], max(method.piece_rows(block), 1))
 
     def of_piece(span: slice) -> Summary:
-        piece = block if len(spans) == 1 else block[span]
+        piece = block if len(spans) == 1 else rows_in(block, span)
         weights = None if sample_weights is None else sample_weights[span]
         return _summarize_piece(piece, first_row + span.start, weights, options, method, filler)
 
@@ -54,7 +57,7 @@ def _summarize_piece(
     filler: Filler | None,
 ) -> Summary:
     n_rows, width = block.shape
-    empty = replace(Summary.empty(width, n_rows), fits_float32=fits_float32(block.dtype))
+    empty = replace(Summary.empty(width, n_rows), fits_float32=fits_float32(dtype_of(block)))
     all_weights = prepare.row_weights(n_rows, sample_weights, options)
     used = np.arange(n_rows)
     if sample_weights is not None and not sample_weights.all():

@@ -7,6 +7,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from streampca.core import prepare
+from streampca.core.devices import (
+    to_host,
+)
 from streampca.core.filling import Fills, Observed
 from streampca.core.form import Form
 from streampca.core.options import Options
@@ -224,7 +227,7 @@ def _merge_by_pairs(a: Summary, b: Summary, options: Options) -> bool:
 def _as_pairs(summary: Summary) -> Summary:
     if summary.form is None or summary.is_pairwise:
         return summary
-    mean, scatter = (summary.origin, summary.offset), summary.form.as_matrix()
+    mean, scatter = (summary.origin, summary.offset), to_host(summary.form.as_matrix())
     return replace(summary, form=Pairs.of_scatter(summary.weight, *mean, summary.seen, scatter))
 
 

@@ -14,7 +14,8 @@ import numpy as np
 
 from streampca.core import prepare, solvers, transposed
 from streampca.core.accuracy import scale_errors, within_tolerance
-from streampca.core.blocks import Block
+from streampca.core.blocks import Block, rows_in
+from streampca.core.devices import HOST, Device
 from streampca.core.filling import Filler, Observed
 from streampca.core.form import Spectrum
 from streampca.core.imputing import Imputer
@@ -199,6 +200,12 @@ class _Passes:
         return None if self.plan.problem.is_transposed else self.earlier_components
 
     @property
+    def device(self) -> Device:
+        """A cluster's client may have none, so there the state is on its host."""
+        machine = self.runner.machine
+        return machine.device if machine.has_device and machine.shares_memory else HOST
+
+    @property
     def all_weights(self) -> np.ndarray:
         weights = self.sample_weights
         return np.ones(self.runner.rows.shape[0]) if weights is None else weights
@@ -207,9 +214,8 @@ class _Passes:
         options = self.plan.problem.options
         combine = partial(merge, options=options, same_pass=True)
         chunk = self._summarizer(method)
-        reduction = Reduction(
-            "fit", chunk, combine, ("fit", method, self.sample_weights, self.filler)
-        )
+        key = ("fit", method, self.sample_weights, self.filler)
+        reduction = Reduction("fit", chunk, combine, key, on_device=True)
         summary = self.runner.reduce(reduction, self.plan.partition, self.plan.keep)
         return summary if self.prior is None else merge(self.prior, summary, options)
 
@@ -220,7 +226,7 @@ class _Passes:
                 _head, self._summarizer(svd.Stack()), partition.side, n_rows // n_blocks
             )
             combine = partial(merge, options=self.plan.problem.options, same_pass=True)
-            reduction = Reduction(None, chunk, combine)
+            reduction = Reduction(None, chunk, combine, on_device=True)
             self._samples[n_rows] = self.runner.sample(reduction, partition, n_blocks)
         return self._samples[n_rows]
 
@@ -245,7 +251,8 @@ class _Passes:
         """They take a pass of their own."""
         n_rows = self.runner.rows.shape[0]
         chunk = partial(_observe, self.sample_weights, self.options, n_rows)
-        reduction = Reduction("means", chunk, Observed.merge, ("means", self.sample_weights))
+        key = ("means", self.sample_weights)
+        reduction = Reduction("means", chunk, Observed.merge, key, on_device=True)
         observed = self.runner.reduce(reduction, self.plan.partition, self.plan.keep)
         if self.prior is None:
             return observed.means()
@@ -255,7 +262,7 @@ class _Passes:
 def _head(
     summarizer: Callable[[Block, int], Summary], side: int, length: int, block: Block, start: int
 ) -> Summary:
-    return summarizer(block[:, :length] if side else block[:length], start)
+    return summarizer(block[:, :length] if side else rows_in(block, slice(length)), start)
 
 
 def _summarize_rows(

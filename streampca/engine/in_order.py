@@ -32,9 +32,14 @@ def run_in_order(
                     return
                 key, arguments = parents[key], [results.pop(each) for each in siblings]
 
+    starts = [key for key, node in graph.items() if len(node) == 1]
+    if workers == 1:  # In the caller's thread, and so on its CUDA stream.
+        for key in starts:
+            climb(key)
+        return [results[key] for key in roots]
     pool = ThreadPoolExecutor(workers)
     try:
-        leaves = [pool.submit(climb, key) for key, node in graph.items() if len(node) == 1]
+        leaves = [pool.submit(climb, key) for key in starts]
         finished, _ = wait(leaves, return_when=FIRST_EXCEPTION)
         for leaf in filter(finished.__contains__, leaves):
             leaf.result()

@@ -6,15 +6,17 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from numbers import Real
 from typing import Any
 
+from streampca.core.devices import HOST, Device
 from streampca.core.threads import one_blas_thread
+from streampca.engine.choosing_device import device_named, room_on
 from streampca.engine.in_order import run_in_order
 from streampca.errors import InputError, require
 from streampca.sources.rows import Rows
@@ -42,6 +44,9 @@ class Machine:
     threads: int  # Tasks that can run at once.
     task_budget: int | None = None  # Bytes for each task, if tasks run in other processes.
     get: Any = None  # The scheduler, if it is not our own pool of threads.
+    # The `device` option, which each process resolves for itself. None: where the data is.
+    device: Any = None
+    device_room: int | None = None  # Bytes there, unless that is the host's memory too.
 
     @classmethod
     def current(cls, memory: Memory, workers: int | None = None, wait: bool = True) -> Machine:
@@ -86,7 +91,35 @@ class Machine:
 
     def for_rows(self, rows: Rows) -> Machine:
         """Where to work on some rows. Those in memory would take longer to send than to do here."""
-        return self.here if rows.resident else self
+        machine = self.here if rows.resident else self
+        if machine.device is None and rows.device != HOST:
+            machine = machine.on(rows.device)
+        if machine.has_device and rows.density is not None:
+            raise InputError(
+                f"{rows.name} is sparse, and a device takes dense data. Leave out `device`."
+            )
+        # More threads would only queue for the device, on other streams than the caller's.
+        return replace(machine, threads=1) if machine.has_device and rows.resident else machine
+
+    def on(self, device: Any) -> Machine:
+        """With a device. One that is absent is refused now, before anything is read."""
+        if device is None:
+            return self
+        client: Any = getattr(self.get, "__self__", None)
+        if hasattr(client, "scheduler_info"):
+            rooms = client.run(room_on, device).values()
+            return replace(self, device=device, device_room=min(filter(None, rooms), default=None))
+        device = device_named(device)
+        return replace(self, device=device, device_room=room_on(device))
+
+    @property
+    def has_device(self) -> bool:
+        return self.device not in (None, "cpu", HOST)
+
+    @property
+    def placing(self) -> Callable[[], Device] | None:
+        """Gives a task the device of its own process."""
+        return None if self.device is None else partial(device_named, self.device)
 
     def compute(self, graph: dict[Any, Any], keys: list[Any], workers: int, is_tree: bool) -> Any:
         if self.get is not None:
@@ -103,7 +136,28 @@ class Machine:
     @property
     def here(self) -> Machine:
         """This process alone."""
-        return self if self.shares_memory else Machine(self.budget, _cores())
+        return self if self.shares_memory else Machine(self.budget, _cores()).on(self.device)
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What an estimator was told to use."""
+
+    memory: Memory = None
+    device: Any = None
+
+    @property
+    def local(self) -> Machine:
+        return Machine.local(self.memory).on(self.device)
+
+    @property
+    def placing(self) -> Callable[[], Device] | None:
+        return Machine(0, 1, device=self.device).placing
+
+    def machine_for(self, rows: Rows, wait: bool = True) -> Machine:
+        if rows.resident:
+            return self.local
+        return Machine.current(self.memory, wait=wait).on(self.device)
 
 
 def _budget(memory: Memory) -> int:

@@ -14,10 +14,12 @@ import numpy as np
 
 from streampca.core import kernels, threads
 from streampca.core.blocks import COLUMNS, Block
+from streampca.core.devices import to_host
 from streampca.core.scoring import Scorer, in_pieces
 from streampca.engine.by_columns import ColumnScorer
 from streampca.engine.machine import Machine
 from streampca.engine.partition import Partition, divide_for_output
+from streampca.engine.plan import check_device
 from streampca.engine.reduction import Reduction, Runner, report_progress
 from streampca.sources.formats.arrays import as_block
 from streampca.sources.rows import Rows
@@ -33,24 +35,28 @@ PerRow = Callable[[Scorer, Block, int], np.ndarray]
 def map_rows(rows: Rows, scorer: Scorer, method: PerRow, machine: Machine) -> Any:
     """`method` for all rows, shaped as the sample axes and then as it shapes a row's result."""
     function, model_shape = partial(method, scorer), scorer.model.components.shape
+    machine = machine.for_rows(rows)
+    check_device(scorer.options, machine)
     empty = function(np.empty((0, rows.shape[1]), rows.dtype), 0)
     tail, shape = empty.shape[1:], rows.sample_shape
     if not rows.shape[0]:
-        return empty.reshape(*shape, *tail)
+        return rows.device.put(empty.reshape(*shape, *tail))
     by_columns = method is not Scorer.reconstruct and scorer.options.allows_column_blocks
     partition, chunk = divide_for_output(
         rows, machine, model_shape, 8 * int(np.prod(tail)), by_columns=by_columns
     )
     if rows.resident:
-        result = np.empty((rows.shape[0], *tail), empty.dtype)
+        device, xp = rows.device, rows.device.xp
+        dtype = getattr(xp, empty.dtype.name)
+        result = xp.empty((rows.shape[0], *tail), dtype=dtype, device=device.handle)
 
         def write(span: tuple[int, int]) -> None:
-            result[slice(*span)] = function(rows.read(0, *span), span[0])
+            result[slice(*span), ...] = device.put(function(rows.read(0, *span), span[0]))
 
         # In memory, a graph would often take longer than the work.
         with rows.placing_errors(), threads.allowing(partition.workers):
             threads.each(write, list(pairwise(partition.cuts.tolist())))
-        return result.reshape(*shape, *tail)
+        return xp.reshape(result, (*shape, *tail))
 
     import dask
     import dask.array as da
@@ -114,7 +120,7 @@ def in_turn(
 
 
 def _listed(function: RowFunction, block: Block, start: int) -> list[np.ndarray]:
-    return [function(block, start)]
+    return [to_host(function(block, start))]
 
 
 def mean_of_rows(rows: Rows, scorer: Scorer, method: PerRow, machine: Machine) -> float:

@@ -8,12 +8,13 @@ from __future__ import annotations
 import math
 from bisect import bisect_right
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from streampca.core.blocks import COLUMNS, ROWS
+from streampca.core.blocks import COLUMNS, DEVICE_TILE_VALUES, ROWS
 from streampca.core.kernels.dense import SCORING_TILE_VALUES
 from streampca.core.solvers import FLOAT64_BYTES, Needs
 from streampca.engine.machine import BASE_BYTES, Machine, format_bytes
@@ -86,10 +87,13 @@ class Partition:
     needed: int  # The least budget that would do.
     advised: int  # One that would also decode each chunk only once, unless that needs far more.
     lacking: int  # Bytes that each task lacks, if tasks run in other processes.
+    device_peak: int = 0  # Projected bytes on a device that has memory of its own...
+    device_room: int = 0  # ...and what it has free.
 
     @property
     def fits(self) -> bool:
-        return self.needed <= self.budget and self.lacking <= 0
+        on_device = self.device_peak <= self.device_room
+        return self.needed <= self.budget and self.lacking <= 0 and on_device
 
     def has_blocks_of(self, other: Partition) -> bool:
         return self.side == other.side and np.array_equal(self.cuts, other.cuts)
@@ -100,6 +104,8 @@ class Partition:
         return [self.cuts[low : high + 1].tolist() for low, high in pairwise(bounds)]
 
     def refusal(self, rows: Rows) -> InputError:
+        if self.device_peak > self.device_room:
+            return too_big_for_device(rows.name, self.device_peak, self.device_room)
         if self.needed <= self.budget:
             return InputError(
                 f"{rows.name} needs {format_bytes(2 * self.lacking)} more memory for each thread "
@@ -123,7 +129,14 @@ class Partition:
             "decodes_per_pass": self.decodes,
             "projected_peak": self.peak,
             "memory": self.budget,
-        }
+        } | ({"device_peak": self.device_peak} if self.device_peak else {})
+
+
+def too_big_for_device(what: str, needed: int, room: int) -> InputError:
+    return InputError(
+        f"{what} needs {format_bytes(needed)} on the device, which has {format_bytes(room)} to "
+        "spare. Free some of its memory, ask for fewer components, or give `device='cpu'`."
+    )
 
 
 def line_bytes(rows: Rows, side: int) -> float:
@@ -166,6 +179,12 @@ class _TaskMemory:
         return bisect_right(range(1, most), size, key=self.bytes_for)
 
 
+def _on_device(rows: Rows, needs: Needs, lines: int) -> int:
+    """A task's bytes: its block, and in float64 a tile or an output with one temporary."""
+    line = rows.shape[1] * (rows.dtype.itemsize + 2 * FLOAT64_BYTES) + 2 * needs.output
+    return needs.result + needs.scratch + lines * line
+
+
 def divide(rows: Rows, machine: Machine, side: int, needs: Needs) -> Partition:
     edges, task = rows.edges(side), _TaskMemory(rows, side, needs)
     n_lines, chunk_lines = int(edges[-1]), int((edges[1:] - edges[:-1]).max())
@@ -182,7 +201,12 @@ def divide(rows: Rows, machine: Machine, side: int, needs: Needs) -> Partition:
     fewest = max(min(chunk_lines, _THINNEST_SLICE), chunk_lines // _MOST_SLICES)
     if rows.is_lazy and not is_here:
         fewest = chunk_lines
-    most = max(task.lines_in(free), fewest)
+    most = task.lines_in(free)
+    held_on_device = needs.shared + (2 + _FEW_LEVELS) * needs.result
+    if machine.device_room is not None:
+        on_device = partial(_on_device, rows, needs)
+        most = bisect_right(range(1, most + 1), machine.device_room - held_on_device, key=on_device)
+    most = max(most, fewest)
     in_graph = rows.is_lazy and chunk_lines <= most
     most = min(most, max(_BLOCK_RANGE * BLOCK_BYTES // max(needs.output, 1), 1))
 
@@ -191,6 +215,10 @@ def divide(rows: Rows, machine: Machine, side: int, needs: Needs) -> Partition:
     widened = max(line, needs.output, 4 * line / rows.dtype.itemsize)
     block_bytes = min(max(n_lines * widened, 2 * BLOCK_BYTES) / _BLOCK_RANGE, BLOCK_BYTES)
     worthwhile = min(needs.worthwhile_rows, _BLOCK_RANGE * BLOCK_BYTES / line)
+    if machine.has_device:
+        worthwhile = max(
+            worthwhile, min(DEVICE_TILE_VALUES / rows.shape[1], n_lines / _BLOCK_RANGE)
+        )
     target = min(max(block_bytes / widened, worthwhile, _FEWEST_LINES), most / TASKS_FIRST)
     # Joining chunks must not cost the room for other tasks.
     cuts = _cuts(edges, max(int(target), 1), min(max(most // TASKS_FIRST, chunk_lines), most))
@@ -201,17 +229,30 @@ def divide(rows: Rows, machine: Machine, side: int, needs: Needs) -> Partition:
     # Beyond a few levels, room for several tasks at once comes first.
     alone, shared = ((free - count * each) / 2 / max(needs.result, 1) for count in (1, TASKS_FIRST))
     levels = int(min(max(min(alone, _FEW_LEVELS), shared, 1), math.log2(MAX_TASKS)))
+    if machine.device_room is not None:
+        spare_levels = (machine.device_room - held_on_device) // 4 // max(needs.result, 1)
+        levels = min(levels, _FEW_LEVELS + max(spare_levels, 0))
     tasks = n_blocks if in_graph else min(n_blocks, 2**levels)
     tree = needs.result * max(min(levels, math.ceil(math.log2(tasks))) - 1, 0)
 
     # How many run at once, and how many threads each gets of those that would be idle.
     workers, threads, running = min(machine.threads, tasks), 1, 0
+    device_peak = 0
+    if machine.device_room is not None:
+        each_on_device = _on_device(rows, needs, longest)
+        held_on_device = needs.shared + 2 * needs.result + tree
+        if is_here:
+            workers = max(min(workers, (machine.device_room - held_on_device) // each_on_device), 1)
+        device_peak = held_on_device + max(
+            (workers if is_here else 1) * each_on_device, needs.after
+        )
     if is_here:
         workers = max(min(workers, (free - tree) // each), 1)
         per_thread = 2 * needs.result + needs.scratch + rows.chunk_bytes + 4 * BLOCK_BYTES
         affordable = max((free - tree) // workers - each, 0) // per_thread
         useful = int(longest * widened) // _BYTES_PER_THREAD
         threads = min(machine.threads // workers, 1 + affordable, 1 + useful)
+        threads = 1 if machine.device_room is not None else threads
         running = workers * (each + (threads - 1) * per_thread)
 
     # Of what is left, half may wait to be decoded. As much may wait to be written.
@@ -239,6 +280,8 @@ def divide(rows: Rows, machine: Machine, side: int, needs: Needs) -> Partition:
         needed=needed,
         advised=decoding_once if decoding_once <= _ADVISED_WITHIN * needed else needed,
         lacking=0 if is_here else task.bytes_for(fewest) - free,
+        device_peak=device_peak,
+        device_room=machine.device_room or 0,
     )
 
 
@@ -291,6 +334,7 @@ def divide_for_output(
         worthwhile_rows=min(_ROWS_PER_COMPONENT * k, _WORTHWHILE_ROWS),
     )
     partition = divide(rows, machine, ROWS, needs)
+    by_columns = by_columns and not machine.has_device
     columns = _columns_for_scoring(rows, machine, model_shape, partition) if by_columns else None
     if columns is not None:
         return columns, _chunk(shape, step or min(BLOCK_BYTES // output_bytes + 1, rows.shape[0]))

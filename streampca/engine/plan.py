@@ -12,12 +12,21 @@ from streampca.core.shifting import FLOAT32_TOLERANCE
 from streampca.core.solvers import COPY_COST, FLOAT64_BYTES, Attempt, Problem, covariance, svd
 from streampca.core.summary import Summary
 from streampca.engine.machine import BASE_BYTES, Machine, format_bytes
-from streampca.engine.partition import BLOCK_BYTES, TASKS_FIRST, Partition, divide, line_bytes
+from streampca.engine.partition import (
+    BLOCK_BYTES,
+    TASKS_FIRST,
+    Partition,
+    divide,
+    line_bytes,
+    too_big_for_device,
+)
 from streampca.errors import InputError
 from streampca.sources.rows import Rows
 
 # A share of variance is planned as this many components.
 _COMPONENTS_OF_A_SHARE = 100
+# Refilling gaps usually settles after this many fits.
+_FITS_TO_REFILL = 5
 # float32 products pay only from this many values on.
 _FLOAT32_VALUES = 2**22
 # Below this many features, nothing beats a direct solver the right way round.
@@ -72,9 +81,10 @@ def plan_fit(rows: Rows, options: Options, machine: Machine, prior: Summary | No
     """The ways to fit, or to add to `prior`, in the order in which to try them. Refuses if none."""
     if not rows.shape[0]:
         raise InputError(f"{rows.name} has no rows (n_samples=0), so there is nothing to fit.")
+    check_device(options, machine)
     plans = [
         _plan(rows, machine, problem, attempt, options)
-        for problem in _problems(rows, options, prior)
+        for problem in _problems(rows, options, prior, machine)
         for attempt in _attempts(problem)
     ]
     # Whoever names a direct solver wants a summary that is exact, which a transposed one is not.
@@ -85,34 +95,47 @@ def plan_fit(rows: Rows, options: Options, machine: Machine, prior: Summary | No
         fitting.sort(key=goes_by_pairs, reverse=True)
     if not fitting:
         partitions = (plan.partition for plan in plans)
-        raise min(partitions, key=lambda each: each.advised + each.lacking).refusal(rows)
+        raise min(
+            partitions, key=lambda each: each.advised + each.lacking + each.device_peak
+        ).refusal(rows)
     return fitting
+
+
+def check_device(options: Options, machine: Machine) -> None:
+    if machine.has_device and options.missing == "estimate":
+        raise InputError("`missing='estimate'` runs only on the CPU. Give `device='cpu'`.")
 
 
 def goes_by_pairs(plan: Plan) -> bool:
     """Whether gaps can be left as they are. With few rows for each feature, refilling is closer."""
-    problem = plan.problem
+    return _goes_by_pairs(plan.attempt, plan.problem)
+
+
+def _goes_by_pairs(attempt: Attempt, problem: Problem) -> bool:
     is_tall = problem.prior is not None or problem.width <= min(problem.n_rows, svd.WIDE)
-    return plan.attempt.solver == "covariance" and (is_tall or problem.options.solver != "auto")
+    return attempt.solver == "covariance" and (is_tall or problem.options.solver != "auto")
 
 
-def _problems(rows: Rows, options: Options, prior: Summary | None) -> list[Problem]:
+def _problems(
+    rows: Rows, options: Options, prior: Summary | None, machine: Machine
+) -> list[Problem]:
     """The data as it is, and transposed if that may be cheaper."""
     n_rows = rows.shape[0]
     width = options.n_selected(rows.shape[1])
     tol, _ = options.tolerance(fits_float32(rows.dtype))
     is_dense = rows.density is None
+    is_worth_float32 = tol >= FLOAT32_TOLERANCE and n_rows * width >= _FLOAT32_VALUES
     problem = Problem(
         n_rows,
         width,
         expected_components(options, n_rows + (prior.n_used if prior else 0), width),
         options,
         rows.density,
-        may_use_float32=tol >= FLOAT32_TOLERANCE and n_rows * width >= _FLOAT32_VALUES,
+        may_use_float32=is_worth_float32 and not machine.has_device,
         prior=prior,
     )
     can_transpose = is_dense and not (prior or rows.is_reordered or options.n_components == "mle")
-    can_transpose &= options.allows_column_blocks
+    can_transpose &= options.allows_column_blocks and not machine.has_device
     chunks_span_all_rows = len(rows.edges(ROWS)) == 2 and not rows.resident
     if not (can_transpose and width > _NARROW and (n_rows < width or chunks_span_all_rows)):
         return [problem]
@@ -136,6 +159,8 @@ def _plan(
     partition = _partition(rows, machine, problem, attempt, options)
     if attempt.passes > 1 and partition.fits:  # An iteration may trade memory for passes.
         spare = machine.budget - partition.needed - TASKS_FIRST * partition.task_bytes
+        if machine.device_room is not None:
+            spare = min(spare, machine.device_room - partition.device_peak)
         roomy = replace(problem, spare_bytes=max(spare, 0))
         attempts = solvers.named(attempt.solver).attempts(roomy)
         attempt = next(each for each in attempts if each.precision == attempt.precision)
@@ -143,11 +168,16 @@ def _plan(
 
     # One more pass for the components of transposed data, or for the means that fill gaps.
     passes = attempt.passes + (problem.is_transposed or problem.options.missing == "mean")
+    if options.missing == "estimate" and not _goes_by_pairs(attempt, problem):
+        passes = 1 + _FITS_TO_REFILL * passes
     data_bytes = int(line_bytes(rows, ROWS) * rows.shape[0])
     can_keep = machine.shares_memory and not rows.resident and passes > 2
-    keep = can_keep and data_bytes <= (machine.budget - partition.peak) // 2
-    if keep:
-        partition = replace(partition, peak=partition.peak + data_bytes)
+    if machine.device_room is None:
+        keep = can_keep and data_bytes <= (machine.budget - partition.peak) // 2
+        partition = replace(partition, peak=partition.peak + keep * data_bytes)
+    else:
+        keep = can_keep and data_bytes <= machine.device_room - partition.device_peak
+        partition = replace(partition, device_peak=partition.device_peak + keep * data_bytes)
 
     cost = attempt.cost
     if problem.is_transposed:  # Each pass centres and scales, and the last multiplies in float64.
@@ -193,6 +223,7 @@ def check_solving(
 
 def plan_stream(summary: Summary, options: Options, machine: Machine) -> tuple[int | None, int]:
     """The rank to truncate a stream to, or None to keep it exact, and the threads it may use."""
+    check_device(options, machine)
     width, rank = summary.width, summary.max_rank
     is_settled = rank is not None or isinstance(summary.form, covariance.Scatter)
     if rank is not None and options.count:  # More components may be wanted than at first.
@@ -209,6 +240,12 @@ def plan_stream(summary: Summary, options: Options, machine: Machine) -> tuple[i
     held, each = stream.bytes_needed(width, rank)
     if not is_settled or rank != summary.max_rank:
         _check_budget(BASE_BYTES + held + each, machine, f"A stream of {width:,} features")
+    if machine.device_room is not None and held + each > machine.device_room:
+        raise too_big_for_device(
+            f"A stream of {width:,} features", held + each, machine.device_room
+        )
+    if machine.has_device:
+        return rank, 1
     affordable_threads = (machine.budget - BASE_BYTES - held) // (each + BLOCK_BYTES)
     return rank, max(min(machine.threads, affordable_threads), 1)
 

@@ -20,6 +20,7 @@ from typing import Any, Generic, Protocol, TypeVar
 import numpy as np
 
 from streampca.core.blocks import ROWS, Block
+from streampca.core.devices import Device
 from streampca.core.threads import allowing, one_blas_thread
 from streampca.engine.machine import Machine
 from streampca.engine.partition import Partition
@@ -56,6 +57,7 @@ class Reduction(Generic[Result]):
     combine: Callable[[Result, Result], Result]
     # Names its checkpoints, and must differ whenever its result may. None: it saves none.
     key: Any = None
+    on_device: bool = False  # Whether it gets its blocks on the machine's device.
 
 
 class Checkpoints(Protocol):
@@ -75,6 +77,7 @@ class _Work:
     kept: Kept
     keep: bool
     room: int
+    placing: Callable[[], Device] | None
     transfers: Transfers | None = None  # Of the whole pass, if its tasks run in this process.
 
     def subtree(self, tasks: list[list[int]], given: Block = None) -> tuple[Any, Receipt]:
@@ -125,6 +128,8 @@ class _Work:
             assert self.rows is not None and self.transfers is not None
             with self.transfers.reading((start, stop)):
                 block = self.rows.read(self.side, start, stop, receipt)
+        if self.placing is not None:
+            block = self.placing().put(block)
         if self.keep:
             self.kept[key] = block, receipt
         return self.reduction.chunk(block, start), receipt
@@ -203,6 +208,7 @@ class Runner:
             kept=self.kept,
             keep=keep and is_here,
             room=partition.room,
+            placing=self.machine.placing if reduction.on_device else None,
         )
         if not is_here:
             return work
@@ -277,6 +283,8 @@ class Runner:
         fresh = [span for span in spans if span not in done]
         roots = [add(*span) for span in fresh]
         results = self.machine.compute(graph, roots, partition.workers, not partition.in_graph)
+        if self.machine.has_device and self.machine.shares_memory:
+            self.machine.device.wait()  # The caller may go on in another CUDA stream.
         graph.clear()  # `add` refers to itself, so it would hold the results until a collection.
         values = done | dict(zip(fresh, results, strict=True))
         return {span: values[span] for span in spans}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,11 +11,11 @@ from streampca.core.accuracy import allowed_errors
 from streampca.core.form import Spectrum
 from streampca.core.model import Model, build
 from streampca.core.options import SHAPING, Options
-from streampca.core.pairs import Pairs
 from streampca.core.spectrum import decompose
 from streampca.core.summary import Summary
 from streampca.errors import AccuracyWarning, InputError
 from streampca.fitted import limits
+from streampca.fitted.doubts import doubts_about_gaps
 from streampca.fitted.layout import Layout
 from streampca.fitted.limits import Limits
 from streampca.fitted.record import Record
@@ -133,29 +132,9 @@ class Fit:
                 AccuracyWarning,
                 stacklevel=3,
             )
-        for doubt in fit._doubts_about_gaps():
+        for doubt in doubts_about_gaps(fit.summary, fit.model, fit.options, fit.layout.features):
             warnings.warn(doubt, AccuracyWarning, stacklevel=3)
         return fit
-
-    def _doubts_about_gaps(self) -> Iterator[str]:
-        summary = self.summary
-        if not isinstance(summary.form, Pairs):
-            return
-        apart = summary.form.never_together()
-        if len(apart):
-            features = self.layout.features
-            numbers = self.options.select(np.arange(features.size))[apart[0]]
-            labels = zip(features.labels(numbers), numbers, strict=True)
-            yield (
-                f"{len(apart):,} pairs of features are never seen in the same row, such as "
-                f"{' and '.join(repr(text) if text else str(at) for text, at in labels)}. "
-                "Their covariance is assumed to be 0."
-            )
-        if summary.n_used < summary.seen.sum():
-            yield (
-                "With fewer rows than features, one pass estimates the gaps poorly. A `fit` of an "
-                "array or a file with `solver='auto'` reads the rows again, and does better."
-            )
 
     def control_limits(self, confidence: float | None = None) -> Limits:
         """The stored limits, or those from theory at another confidence."""

@@ -31,6 +31,8 @@ def first_rows(
     bound = bind(with_weights_loaded(options), rows)
     if options.columns is None:
         rows.check_meant(bound.columns)
+    if options.needs_all_features:
+        rows.check_no_labels_in_totals(bound.columns)
     return joining.snapshot_of(rows, span), bound
 
 

@@ -44,20 +44,21 @@ def _map_of(grid: Axes) -> dict[str, Any]:
 
 
 def patterns_of(fit: Fit) -> Iterator[Pattern]:
-    model, (components, variances) = (
-        fit.model,
-        (fit.model.shown.components, fit.model.shown.variances),
-    )
+    model = fit.model
+    components, variances = model.shown.components, model.shown.variances
     numbers = {"component": Coordinate.of(["component"], np.arange(len(variances)))}
     along = Axes((len(variances),), ("component",), numbers, True)
 
     # The covariance of a feature with a score of variance 1 is its loading, back in its own units.
-    loadings = np.sqrt(variances)[:, None] * components
-    squares = derived.per_feature(
+    loadings = model.shown.loadings
+    of_features = derived.per_feature(
         derived.fitted_variance, fit.summary, fit.options, len(model.mean), 0
     )
-    covariances, correlations = _over(loadings, model.scaling), _over(loadings, np.sqrt(squares))
-    is_constant = model.mask & (model.scaling > 0) & (squares == 0)
+    covariances, correlations = (
+        _over(loadings, model.scaling),
+        _over(loadings, np.sqrt(of_features)),
+    )
+    is_constant = model.mask & (model.scaling > 0) & (of_features == 0)
     covariances[:, is_constant] = 0
 
     for name, span, grid in grids_of(fit):

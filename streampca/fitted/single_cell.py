@@ -16,11 +16,18 @@ from streampca.sources.axes import Axes, Coordinate
 def stored_scores(scores: Any, fit: Fit, cells: Any) -> np.ndarray:
     """Those that a job wrote, for the cells with these names."""
     rows = open_scores(scores, fit.model, slice(None))
-    labels = [each for each in rows.samples.coords.values() if each.values.dtype.kind == "U"]
-    own = Axes.plain("obs", rows.shape[0])
-    if labels:
-        own = Axes.of_index("obs", rows.samples.coords.get("obs", labels[0]).values)
-    positions = align(own, Axes.of_index("obs", cells), rows.name, "the AnnData")
+    wanted = Axes.of_index("obs", cells)
+    texts = [each.values for each in rows.samples.coords.values() if each.values.dtype.kind == "U"]
+    names = max(
+        texts, key=lambda each: np.isin(wanted.coords["obs"].values, each).sum(), default=None
+    )
+    if names is None and rows.shape[0] != len(cells):
+        raise InputError(
+            f"{rows.name} has {rows.shape[0]:,} rows without names, and the AnnData has "
+            f"{len(cells):,} cells. Give the cells that were scored."
+        )
+    own = Axes.plain("obs", len(cells)) if names is None else Axes.of_index("obs", names)
+    positions = align(own, wanted, rows.name, "the AnnData")
     values = rows.read(0, 0, rows.shape[0])
     return values if positions is None else values[positions]
 
@@ -39,6 +46,11 @@ def put_into(adata: Any, fit: Fit, scores: np.ndarray) -> None:
                 "data that was fitted."
             )
         loadings = np.where(found[:, None] < 0, 0, loadings[found])
+    if len(loadings) != len(genes):
+        raise InputError(
+            f"The model has {len(loadings):,} features without names, and the AnnData has "
+            f"{len(genes):,} genes. Give the genes that were fitted."
+        )
     adata.varm["PCs"] = loadings.copy()
     adata.obsm["X_pca"] = scores
     adata.uns["pca"] = {

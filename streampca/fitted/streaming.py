@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from streampca.core.blocks import ROWS, Block
+from streampca.core.devices import to_host
 from streampca.core.options import Options
 from streampca.core.prepare import BadValue
 from streampca.core.scoring import Scorer
@@ -18,9 +19,9 @@ from streampca.core.solvers import Needs, svd
 from streampca.core.stream import Stream
 from streampca.core.summary import Summary
 from streampca.core.threads import allowing
-from streampca.engine.machine import Machine, Memory
+from streampca.engine.machine import Machine, Resources
 from streampca.engine.partition import divide
-from streampca.engine.plan import plan_stream
+from streampca.engine.plan import check_device, plan_stream
 from streampca.errors import InputError
 from streampca.fitted import inputs
 from streampca.fitted.checking import Checker
@@ -41,33 +42,38 @@ class Streaming:
     """A fit, and the batches that have come since. Results are computed when first asked for."""
 
     base: Fit
-    memory: Memory
+    resources: Resources
     _stream: Stream | None = None  # Of all rows, once there has been a batch.
     _fit: Fit | None = None
     _scorer: Scorer | None = None
 
     @classmethod
-    def fitted_to(cls, data: Any, weights: Any, options: Options, memory: Memory) -> Streaming:
+    def fitted_to(
+        cls, data: Any, weights: Any, options: Options, resources: Resources
+    ) -> Streaming:
         """A solved fit of some data, in as many passes as it needs and allows."""
         chunks = as_chunks(data)
         if chunks is not None:
-            streaming = cls.starting_with(chunks, weights, options, memory)
-            return cls(streaming.solved, memory)
+            streaming = cls.starting_with(chunks, weights, options, resources)
+            return cls(streaming.solved, resources)
         rows, options = inputs.first_rows(_weighted(open_sources(data), weights), options)
-        machine = Machine.local(memory) if rows.resident else Machine.current(memory)
+        machine = resources.machine_for(rows)
         fit = Fitting(rows, options, weights_of(weights, rows)).run(machine)
-        return cls(Checker(machine).confirmed_fit(fit, rows).checked(), memory)
+        return cls(Checker(machine).confirmed_fit(fit, rows).checked(), resources)
 
     @classmethod
-    def starting_with(cls, data: Any, weights: Any, options: Options, memory: Memory) -> Streaming:
+    def starting_with(
+        cls, data: Any, weights: Any, options: Options, resources: Resources
+    ) -> Streaming:
         """A stream that takes its layout from its first batch."""
+        _ = resources.local  # A device that is absent is refused before a chunk is taken.
         first, chunks = data, as_chunks(data)
         if chunks is not None:
             first = next(chunks)
             data = chain([first], chunks)
         rows, options = inputs.first_rows(_weighted(open_sources(first), weights), options)
         width = options.n_selected(rows.shape[1])
-        streaming = cls(Fit(options, Layout.of(rows), Summary.empty(width)), memory)
+        streaming = cls(Fit(options, Layout.of(rows), Summary.empty(width)), resources)
         streaming.add(data, weights)
         return streaming
 
@@ -94,7 +100,7 @@ class Streaming:
     @property
     def scorer(self) -> Scorer:
         if self._scorer is None:
-            self._scorer = Scorer(self.solved.model, self.solved.options)
+            self._scorer = Scorer(self.solved.model, self.solved.options, self.resources.placing)
         return self._scorer
 
     def bound(self, options: Options) -> Options:
@@ -103,9 +109,9 @@ class Streaming:
         options = options_for(features, inputs.with_weights_loaded(options), "the training data")
         return replace(options, tol=options.tol or self.base.options.tol)
 
-    def with_options(self, options: Options, memory: Memory) -> Streaming:
+    def with_options(self, options: Options, resources: Resources) -> Streaming:
         """The same rows, after set_params. The next batch plans the stream again."""
-        return Streaming(self.fit.with_options(self.bound(options)), memory)
+        return Streaming(self.fit.with_options(self.bound(options)), resources)
 
     def is_block(self, data: Any) -> bool:
         """Whether this is already what the sources would make of it, and needs no warning."""
@@ -135,12 +141,8 @@ class Streaming:
 
     def add(self, data: Any, weights: Any) -> None:
         """Take in a batch, or leave everything as it was."""
-        if self._stream is None:
-            summary, options = self.base.summary, self.base.options
-            rank, threads = plan_stream(summary, options, Machine.local(self.memory))
-            self._stream = Stream(options, svd.with_room_for(summary, rank), rank, threads)
-        if self.is_block(data):
-            _feed(self._stream, data, flat_weights(weights, (len(data),)), 0)
+        if self.is_block(data) and self.resources.device is None:
+            _feed(self._stream_on(None), data, flat_weights(weights, (len(data),)), 0)
         else:
             grown, chunks = self.copy(), as_chunks(data)
             if chunks is None:
@@ -151,8 +153,16 @@ class Streaming:
             self.base, self._stream = grown.base, grown._stream
         self._fit = self._scorer = None
 
+    def _stream_on(self, machine: Machine | None) -> Stream:
+        """It is planned for the machine of its first batch."""
+        if self._stream is None:
+            summary, options = self.base.summary, self.base.options
+            rank, threads = plan_stream(summary, options, machine or self.resources.local)
+            self._stream = Stream(options, svd.with_room_for(summary, rank), rank, threads)
+        return self._stream
+
     def _add_chunks(self, chunks: Iterator[Any], weights: Any) -> None:
-        done, is_column = 0, isinstance(weights, str)
+        done, is_column, weights = 0, isinstance(weights, str), to_host(weights)
         for chunk in chunks:
             rows = self.rows_of(chunk, self.base.options.columns, weights)
             part = np.ravel(weights)[done : done + rows.shape[0]] if np.ndim(weights) else weights
@@ -164,17 +174,24 @@ class Streaming:
             flat_weights(weights, (done,))  # None may be left over.
 
     def _add_rows(self, rows: Rows, weights: np.ndarray | None) -> None:
-        assert self._stream is not None
+        machine = self.resources.local.for_rows(rows)
+        stream = self._stream_on(machine)
+        check_device(self.base.options, machine)
         if rows.features is not self.base.layout.features:  # They have brought labels.
             self.base = replace(self.base, layout=replace(self.base.layout, features=rows.features))
         if not rows.shape[0]:
             return
-        partition = divide(rows, Machine.local(self.memory), ROWS, Needs())
+        partition = divide(rows, machine, ROWS, Needs())
         with rows.placing_errors(), allowing(partition.threads):
             spans = list(pairwise(partition.cuts.tolist()))
             for (start, stop), block in zip(spans, rows.blocks(spans, partition.room), strict=True):
                 own = None if weights is None else weights[start:stop]
-                _feed(self._stream, block, own, start)
+                _feed(
+                    stream,
+                    block if machine.device is None else machine.device.put(block),
+                    own,
+                    start,
+                )
 
 
 def _weighted(sources: list[Source], weights: Any) -> list[Source]:

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from streampca.core import devices, kernels
+from streampca.core.devices import is_tensor, namespace, to_host
 from streampca.core.scoring import Scorer
 from streampca.core.threads import allowing
-from streampca.engine.machine import Machine
 from streampca.engine.mapping import PerRow, map_dask, map_rows, mean_of_rows
 from streampca.errors import InputError, require
 from streampca.fitted.fit import Fit
@@ -39,9 +40,9 @@ def apply(state: Streaming, data: Any, method: PerRow) -> Any:
         data = _in_order(state, data)
         return map_dask(data, function, function(np.empty((0, width), data.dtype), 0))
     rows = state.rows_of(data, state.solved.model.used)
-    result = map_rows(rows, state.scorer, method, _machine(state, rows))
+    result = map_rows(rows, state.scorer, method, state.resources.machine_for(rows, wait=False))
     if not _is_xarray(data):
-        return result
+        return _like_input(result, rows)
     source, axes = rows.parts[0].source, rows.parts[0].axes[0]
     dims = [source.dims[axis] for axis in axes] if source.dims else []
     like = data.expand_dims([dim for dim in dims if dim not in data.dims])
@@ -53,9 +54,9 @@ def apply(state: Streaming, data: Any, method: PerRow) -> Any:
 def mean(state: Streaming, data: Any, method: PerRow) -> float:
     """The mean of `method` over the rows that are not missing."""
     if type(data) is np.ndarray or as_chunks(data) is not None or _is_uncounted(data):
-        return float(np.nanmean(apply(state, data, method)))
+        return float(np.nanmean(to_host(apply(state, data, method))))
     rows = state.rows_of(data, state.solved.model.used)
-    return mean_of_rows(rows, state.scorer, method, Machine.current(state.memory))
+    return mean_of_rows(rows, state.scorer, method, state.resources.machine_for(rows))
 
 
 def reconstruct(state: Streaming, scores: Any, components: Any = None) -> Any:
@@ -75,13 +76,14 @@ def reconstruct(state: Streaming, scores: Any, components: Any = None) -> Any:
     plain = type(scores) is np.ndarray and scores.shape[1:] == (k,) and scores.dtype.kind == "f"
     if plain:
         small = len(scores) * features.size <= _SMALL
-        with allowing(1 if small else Machine.local(state.memory).threads):
+        with allowing(1 if small else state.resources.local.threads):
             flat = function(scores)
     elif _is_uncounted(scores) and scores.shape[1] == k:
         return map_dask(scores, function, function(np.empty((0, k), scores.dtype)))
     else:
         rows = open_scores(scores, model, slice(None))
-        flat = map_rows(rows, scorer, Scorer.reconstruct, _machine(state, rows))
+        machine = state.resources.machine_for(rows, wait=False)
+        flat = _like_input(map_rows(rows, scorer, Scorer.reconstruct, machine), rows)
 
     like = scores if _is_xarray(scores) else None
     if like is not None:
@@ -91,10 +93,11 @@ def reconstruct(state: Streaming, scores: Any, components: Any = None) -> Any:
     else:
         dims = [f"row_{axis}" if axis else "row" for axis in range(flat.ndim - 1)]
     if features.members:
-        return _on_grids(flat, like, dims, fit, with_attrs=True)
+        return _on_grids(to_host(flat), like, dims, fit, with_attrs=True)
     order = fit.layout.axis_order(flat.ndim - 1)
     if like is None:
-        return flat.reshape(*flat.shape[:-1], *features.shape).transpose(order)
+        xp = namespace(flat) if is_tensor(flat) else np
+        return xp.permute_dims(xp.reshape(flat, (*flat.shape[:-1], *features.shape)), tuple(order))
     labelled = _on_grids(flat, like, dims, fit, with_attrs=True)
     return labelled.transpose(*(labelled.dims[axis] for axis in order))
 
@@ -133,16 +136,17 @@ def _in_order(state: Streaming, uncounted: Any) -> Any:
     return uncounted if positions is None else uncounted[:, positions]
 
 
-def _machine(state: Streaming, rows: Rows) -> Machine:
-    memory = state.memory
-    return Machine.local(memory) if rows.resident else Machine.current(memory, wait=False)
-
-
-def _joined(results: Iterator[Any]) -> np.ndarray:
-    arrays = [np.asarray(result) for result in results]
-    if len({array.shape[1:] for array in arrays}) > 1:
+def _joined(results: Iterator[Any]) -> Any:
+    arrays = [result if is_tensor(result) else np.asarray(result) for result in results]
+    if len({tuple(array.shape[1:]) for array in arrays}) > 1:
         raise InputError("The chunks differ in shape past their first axis. Give one at a time.")
-    return np.concatenate(arrays)
+    return kernels.join(arrays, 0)
+
+
+def _like_input(result: Any, rows: Rows) -> Any:
+    """A tensor in gives a tensor out, also where NumPy has worked in its memory."""
+    given = getattr(rows.parts[0].source, "array", None)
+    return devices.like(result, given) if rows.resident else result
 
 
 def _is_xarray(data: Any) -> bool:

@@ -14,7 +14,7 @@ from streampca.jobs.settings import FIELDS, TAKES
 _LISTS = ("sample_axes", "columns", "exclude", "components", "missing_values")
 _LISTS_OF_NAMES = ("variable", "index")
 # These stay text even where they look like numbers.
-_TEXTS = ("sample_weight", "preprocess", "scheduler", "rows", "feature_weights", "memory")
+_TEXTS = ("device", "sample_weight", "preprocess", "scheduler", "rows", "feature_weights", "memory")
 _PATHS = ("source", "model", "out")
 
 
@@ -107,7 +107,7 @@ def parse(name: str, text: Any) -> Any:
         return [_number_or_text(item.strip(), *kinds) for item in text.split(",")]
     if name in _LISTS_OF_NAMES:
         return [item.strip() for item in text.split(",")] if "," in text else text
-    if name == "n_components" and text == "all":
+    if (name, text) in (("n_components", "all"), ("rotation", "none")):
         return None
     return _number_or_text(text, int, float)
 

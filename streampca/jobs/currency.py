@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from streampca.core.devices import to_host
 from streampca.core.scoring import Scorer, score_dtype
 from streampca.fitted import record
 from streampca.fitted.checking import Checker
@@ -65,7 +66,7 @@ def agrees_with(location: Location, fit: Fit, rows: Rows) -> bool:
     if stored.shape[0] != rows.shape[0]:
         return False
     with rows.placing_errors():
-        expected = Scorer(fit.model, fit.options).project(rows.read(0, 0, count))
+        expected = Scorer(fit.model, fit.options).project(to_host(rows.read(0, 0, count)))
     slack = _SCORE_ROUNDING * np.abs(np.nan_to_num(expected)).max()
     return np.allclose(stored.read(0, 0, count), expected, rtol=0, atol=slack, equal_nan=True)
 

@@ -90,7 +90,8 @@ def checker_for(machine: Machine, outputs: Outputs | None) -> Checker:
 @contextmanager
 def machine_for(settings: Settings) -> Iterator[Machine]:
     with scheduler_at(settings.scheduler):
-        yield Machine.current(settings.memory, settings.workers, wait=not settings.dry_run)
+        machine = Machine.current(settings.memory, settings.workers, wait=not settings.dry_run)
+        yield machine.on(settings.device)
 
 
 def locations(rows: Rows) -> list[Location | None]:

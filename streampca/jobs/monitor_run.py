@@ -143,7 +143,9 @@ class Run:
         most_far = self.gates.max_flagged if is_accepted else None
         screen = baseline.screen_for(rows, learning.tolerating_gaps(options), machine, most_far)
         watcher = Watcher(
-            Scorer(screen.fit.model, screen.fit.options), screen.limits, arrivals.edges
+            Scorer(screen.fit.model, screen.fit.options, machine.placing),
+            screen.limits,
+            arrivals.edges,
         )
         partition, _ = scoring.plan_scoring(
             rows, machine, len(screen.fit.model.variances), screen.fit.options, by_columns=False

@@ -53,9 +53,8 @@ def project(
     rows = inputs.for_model(source, fit, given, settings, fit.model.used)
     n_rows = rows.shape[0]
     with inputs.machine_for(settings) as machine:
-        plan = scoring.plan_scoring(rows, machine, len(fit.model.variances), fit.options)[
-            0
-        ].describe()
+        partition, _ = scoring.plan_scoring(rows, machine, len(fit.model.variances), fit.options)
+        plan = partition.describe()
         if settings.dry_run:
             return Result("project", n_rows, plan=plan)
         with claim(folder, [name], [*inputs.locations(rows), stored]) as outputs:

@@ -10,6 +10,7 @@ import numpy as np
 
 from streampca.core import kernels
 from streampca.core.blocks import Block
+from streampca.core.devices import to_host
 from streampca.core.scoring import Scorer, score_dtype
 from streampca.engine.partition import divide_for_output
 from streampca.engine.reduction import Reduction, Runner
@@ -61,10 +62,10 @@ def reconstruct(
     folder, name = inputs.file_in_folder(inputs.place(out, scores, settings))
     fit = inputs.model_to_apply(stored, given, settings, folder, name)
     rows = open_scores(scores, fit.model, settings.span, settings.storage_options)
-    scorer = Scorer(fit.model, fit.options).of_components(settings.components)
     n_rows, features, dtype = rows.shape[0], fit.layout.features, score_dtype(rows.dtype)
     with inputs.machine_for(settings) as machine:
         machine, row_bytes = machine.for_rows(rows), dtype.itemsize * features.size
+        scorer = Scorer(fit.model, fit.options, machine.placing).of_components(settings.components)
         partition, chunk = divide_for_output(rows, machine, fit.model.components.shape, row_bytes)
         if settings.dry_run:
             return Result("reconstruct", n_rows, plan=partition.describe())
@@ -107,7 +108,7 @@ def _write(
     scorer: Scorer, targets: list[tuple[slice, results.Target]], block: Block, start: int
 ) -> int:
     """Returns how many rows had no scores."""
-    values = scorer.reconstruct(block)
+    values = to_host(scorer.reconstruct(block))
     for features, target in targets:
         target.write(start, values[:, features])
-    return int(np.isnan(kernels.to_dense(block[:, :1])).sum())
+    return int(np.isnan(to_host(kernels.to_dense(block[:, :1]))).sum())

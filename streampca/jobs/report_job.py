@@ -61,9 +61,8 @@ def report(
             rows = rows.take(new_rows(fit, rows, Checker(machine))[1])
             if not rows.shape[0]:
                 return Result.of("report", n_rows, fit)
-        plan = scoring.plan_scoring(rows, machine, len(fit.model.variances), fit.options)[
-            0
-        ].describe()
+        partition, _ = scoring.plan_scoring(rows, machine, len(fit.model.variances), fit.options)
+        plan = partition.describe()
         if settings.dry_run:
             return Result("report", n_rows, plan=plan)
         places = [*inputs.locations(rows), stored]

@@ -12,11 +12,13 @@ import numpy as np
 from streampca import transfers
 from streampca.core import kernels
 from streampca.core.blocks import ROWS, Block
+from streampca.core.devices import dtype_of, to_host
 from streampca.core.options import Options
 from streampca.core.scoring import Scorer, in_pieces, score_dtype
 from streampca.engine.by_columns import ColumnScorer
 from streampca.engine.machine import Machine
 from streampca.engine.partition import Partition, divide_for_output, output_cuts
+from streampca.engine.plan import check_device
 from streampca.engine.reduction import Reduction, Runner
 from streampca.errors import InputError
 from streampca.fitted import record
@@ -77,11 +79,11 @@ class _Work:
     def _piece(self, block: Block, start: int) -> tuple[dict[str, np.ndarray], Statistics | None]:
         scorer = self.scorer
         if "t2" not in self.targets:
-            return {"scores": scorer.project(block, start)}, None
+            return {"scores": to_host(scorer.project(block, start))}, None
         scored = scorer.score(block, start)
         values = {"squared_error": scored.errors, "t2": scorer.t2_of(scored.scores)}
         if "scores" in self.targets:
-            values["scores"] = scorer.finish(scored.scores, block.dtype)
+            values["scores"] = scorer.finish(scored.scores, dtype_of(block))
         shown = scorer.shown if isinstance(scorer, ColumnScorer) else block
         return values, self.gather(shown, scored, values["t2"], start)
 
@@ -102,6 +104,7 @@ def plan_scoring(
     step: int | None = None,
     by_columns: bool = True,
 ) -> tuple[Partition, tuple[int, ...]]:
+    check_device(options, machine.for_rows(rows))
     by_columns = by_columns and options.allows_column_blocks
     return divide_for_output(
         rows, machine.for_rows(rows), (k, rows.shape[1]), 8 * k, step, by_columns
@@ -183,7 +186,10 @@ def score(
     # Scores and errors are on the samples' map, but in other units.
     projection = samples.attrs.get("grid_mapping")
     attrs = {"grid_mapping": projection} if projection in samples.coords else {}
-    scorer, components = Scorer(model, fit.options), Axes((k,), ("component",), {}, True)
+    scorer, components = (
+        Scorer(model, fit.options, machine.placing),
+        Axes((k,), ("component",), {}, True),
+    )
     targets = {}
     if scores:
         dtype = score_dtype(rows.dtype)

@@ -37,6 +37,7 @@ class Settings:
     rows: Any = option(None, "Use only rows START:STOP, counted over all sources.")
     latitude_weights: bool = option(False, "Weight the features by sqrt(cos(latitude)).")
     memory: Any = option(None, "Peak memory of the whole process, such as 2GB.")
+    device: Any = option(None, "Where the dense products run, such as cuda.")
     workers: int | None = option(None, "Threads to use, at most. By default, all cores.")
     scheduler: str | None = option(None, "The address of a dask.distributed scheduler.")
     dry_run: bool = option(False, "Print the plan, and read and write nothing.")
@@ -138,6 +139,7 @@ class ExportKeywords(_Reaching, total=False):
 class _Running(_Reaching, total=False):
     rows: str | slice | tuple[int | None, int | None] | None
     memory: str | int | None
+    device: Any
     workers: int | None
     scheduler: str | None
     dry_run: bool

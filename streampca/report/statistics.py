@@ -148,7 +148,7 @@ class Gatherer:
             worst_rows = [block[row][None] for row in local[top]]
         else:
             top = self._candidates(rows, errors)
-            worst_rows = [block[row : row + 1] for row in local[top]]
+            worst_rows = [block[row : row + 1, :] for row in local[top].tolist()]
         return Statistics(
             scored=len(local),
             n_gaps=scored.n_gaps,

@@ -109,7 +109,8 @@ class _Alignment:
             raise InputError(
                 f"{self.name} holds {theirs!r}, but {self.expecting} is expecting {ours!r}. If "
                 f"they are the same quantity, give them one name, or ask for `variable={theirs!r}`"
-                "; the estimator takes it through streampca.open_source."
+                f". For joint features, give `variable={[ours, theirs]!r}`. The estimator takes "
+                "either through streampca.open_source."
             )
         if not same_units(self.given.attrs, self.wanted.attrs):
             raise self._other_units(self.name, self.given.attrs, self.wanted.attrs)

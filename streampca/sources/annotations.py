@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -66,15 +66,32 @@ class InFrames:
         has_zone = any(getattr(column.dtype, key, None) for key in ("tz", "time_zone"))
         if has_zone and hasattr(column, "array"):
             column = column.array.tz_convert(None)
-        return labels_of(self.dims[axis], column.to_numpy(), has_zone)
+        return labels_of(self.dims[axis], column.to_numpy(), has_zone, lambda: list(column))
 
 
-def labels_of(dim: str, values: np.ndarray, in_utc: bool = False) -> Coordinate:
+def labels_of(
+    dim: str, values: np.ndarray, in_utc: bool, as_objects: Callable[[], list[Any]]
+) -> Coordinate:
+    """What is neither numbers nor times becomes text, with nothing for a null."""
     if values.dtype.kind == "M":
         return Coordinate.of_times(dim, values, in_utc)
-    if values.dtype.kind == "O" and all(isinstance(value, bool | int) for value in values):
-        values = np.array(values.tolist())
-    return Coordinate.of([dim], values)
+    # Integers with nulls among them come as floats, which would round large ids.
+    may_be_rounded = values.dtype.kind == "f" and (np.abs(values) >= 2**53).any()
+    if values.dtype.kind in "biuf" and not may_be_rounded:
+        return Coordinate.of([dim], values)
+    objects = as_objects()
+    if all(isinstance(each, bool | int) for each in objects) or all(
+        isinstance(each, float) for each in objects
+    ):
+        return Coordinate.of([dim], objects)
+    return Coordinate.of([dim], np.array([_text(each) for each in objects], str))
+
+
+def _text(label: Any) -> str:
+    if isinstance(label, str | bytes):
+        return label if isinstance(label, str) else label.hex()
+    is_null = label is None or str(label) in ("nan", "<NA>", "NaT")
+    return "" if is_null else str(label)
 
 
 def level_names(frame: Any) -> list[str]:

@@ -12,6 +12,7 @@ import numpy as np
 
 from streampca import transfers
 from streampca.core.blocks import Block
+from streampca.core.devices import HOST, Device
 from streampca.location import Location
 from streampca.sources.annotations import Annotations, Roles, array_name
 from streampca.sources.axes import Axes, Coordinate
@@ -62,6 +63,7 @@ class Source:
     fastest_axis: int = -1  # The one along which the values read lie side by side in memory.
     density: float | None = None  # The share of values stored, if blocks are sparse.
     resident: bool = False  # In memory, so that results are too.
+    device: Device = HOST  # Whose memory that is.
     lazy: Any = None  # The Dask array, if that is what this is.
 
     # Where they are.

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from streampca.core.blocks import fits_float32
+from streampca.core.devices import to_host
 from streampca.core.options import Options, listed
 from streampca.errors import InputError
 from streampca.sources.axes import Axes
@@ -47,7 +48,7 @@ def with_annotations(features: Axes, source: Source, options: Options) -> Axes:
 
 def options_for(features: Axes, options: Options, name: str) -> Options:
     """With the features in use as indices, and `feature_weights` as one number a feature."""
-    columns, weights = columns_for(features, options), options.feature_weights
+    columns, weights = columns_for(features, options), to_host(options.feature_weights)
     if isinstance(weights, str):
         weights = (
             latitude_weights(features, name)
@@ -62,12 +63,27 @@ def options_for(features: Axes, options: Options, name: str) -> Options:
 
 
 def _stored(features: Axes, name: str) -> np.ndarray:
-    labels = features.coords.get(name)
-    if labels is None or labels.values.dtype.kind == "U":
+    weights = _coordinate(features, name)
+    if weights is None:
         raise InputError(
             f"`feature_weights={name!r}` is not a file, nor a coordinate or a column of var that "
             "holds numbers. Give the name of one of those, or the path of a .npy file."
         )
+    return weights
+
+
+def _coordinate(features: Axes, name: str) -> np.ndarray | None:
+    """Its number for each feature. A joint variable that lacks it gets 1."""
+    if features.members:
+        found = [(_coordinate(member, name), member.size) for member in features.members.values()]
+        if all(values is None for values, _ in found):
+            return None
+        return np.concatenate(
+            [np.ones(size) if values is None else values for values, size in found]
+        )
+    labels = features.coords.get(name)
+    if labels is None or labels.values.dtype.kind == "U":
+        return None
     return features.spread(labels.unpacked, labels.dims)
 
 
@@ -97,7 +113,7 @@ def columns_for(features: Axes, options: Options) -> np.ndarray | None:
 
 def _chosen(features: Axes, given: Any, option: str) -> np.ndarray:
     """Indices, names or a mask, as sorted indices."""
-    width = features.size
+    width, given = features.size, to_host(given)
     if isinstance(given, Mapping) or _is_mask(given):
         return _in_mask(features, np.asarray(by_label(given, features, option)) == 1, option)
     chosen = np.asarray(given)
@@ -135,7 +151,7 @@ def _named(features: Axes, wanted: list[str], option: str) -> np.ndarray:
     chosen[np.flatnonzero(np.isin(names, wanted))] = True
     known, unknown = set(names.tolist()), []
     for name in (name for name in wanted if name not in known):
-        group = _group(features, name, known)
+        group = _group(features, name, known, option)
         if group is None:
             unknown.append(name)
         else:
@@ -153,13 +169,17 @@ def _named(features: Axes, wanted: list[str], option: str) -> np.ndarray:
     return np.flatnonzero(chosen)
 
 
-def _group(features: Axes, name: str, known: set[str]) -> np.ndarray | slice | None:
+def _group(features: Axes, name: str, known: set[str], option: str) -> np.ndarray | slice | None:
     """The features of a column of vectors, of a joint variable, or of a mask among the labels."""
     if f"{name}[0]" in known and features.names is not None:
         return np.char.rpartition(features.names, "[")[:, 0] == name
     if name in features.members:
         return next(span for key, span, _ in features.spans() if key == name)
-    labels = features.coords.get(name)
-    if labels is None or not _is_mask(labels.values):
+    mask = _coordinate(features, name)
+    if mask is None or not _is_mask(mask):
         return None
-    return features.spread(labels.values == 1, labels.dims)
+    chosen = mask == 1
+    for _, span, member in features.spans():  # A mask says nothing of a variable that lacks it.
+        if name not in member.coords:
+            chosen[span] = option == "columns"
+    return chosen

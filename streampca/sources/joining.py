@@ -160,12 +160,13 @@ def _with_sample_axis(sources: Sequence[Source], sample_axes: Any) -> Sequence[S
             f"`sample_axes={LOOM_DIMS[0]!r}` for the genes."
         )
     parts = [Part.along(each, (0,)) for each in sources[:2]]
-    if _are_time_steps(parts):
+    is_a_map = len(source.dims) == 2 and (
+        {dim.lower() for dim in source.dims} <= set(_MAP_DIMS) - {"i", "j"} or _cuts_a_map(parts[0])
+    )
+    if len(sources) > 1 and (is_a_map or _are_time_steps(parts)):
         return [as_one_sample(each) for each in sources]
     if not _cuts_a_map(parts[0]):
         return sources
-    if len(sources) > 1 and len(source.shape) == 2:
-        return [as_one_sample(each) for each in sources]
     raise InputError(
         f"The first axis of {source.name} is {source.dims[0]}, so each row would be a slice of one "
         "map or time step. Name the axes that index samples with `sample_axes`, as in "

@@ -80,7 +80,9 @@ class Variables(Source):
             if own is not None:
                 parts[name] = Part.along(source, own)
             elif self.are_named:
-                raise _differing(name, source, lead, f"it has the axes {source.dims}")
+                raise _differing(
+                    name, source, lead, f"it has the axes {source.dims}, not {lead.dims}"
+                )
         first = next(part for part in parts.values() if part.source is lead)
         for name, part in parts.items():
             _check_same_samples(name, part, first)

@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from streampca.core.blocks import Block
-from streampca.sources.axes import Coordinate
+from streampca.sources.axes import Coordinate, is_vertical
 from streampca.sources.base import Box, Source
 from streampca.sources.joint import Variables
 from streampca.sources.receipt import Receipt
@@ -19,9 +19,8 @@ from streampca.transfers import Request
 
 def as_one_sample(source: Source, dim: str | None = None) -> Source:
     """With a first axis of length 1. By default that is named for the source's date."""
-    dim = dim or next(
-        (name for name, labels in source.coordinates(()).items() if labels.is_time), "sample"
-    )
+    dates = [name for name, labels in source.coordinates(()).items() if labels.is_time]
+    dim = dim or ("time" if "time" in dates else next(iter(dates), "sample"))
     if isinstance(source, Variables):
         return source.with_members([as_one_sample(member, dim) for member in source.members])
     facts = {each.name: getattr(source, each.name) for each in fields(Source)}
@@ -56,10 +55,15 @@ class _OneSample(Source):
 
     def read_coordinates(self, axes: Sequence[int]) -> dict[str, Coordinate]:
         found = self.inner.coordinates([axis - 1 for axis in axes if axis])
-        if self.dims and 0 in axes and self.dims[0] in found:
-            labels = found[self.dims[0]]
-            found[self.dims[0]] = replace(labels, dims=self.dims[:1], values=labels.values[None])
-        return found
+        if not self.dims or 0 not in axes:
+            return found
+        # What has no axis labels this sample, unless it places the grid.
+        for name, labels in found.items():
+            places_grid = name == self.attrs.get("grid_mapping") or is_vertical(name, labels)
+            if name == self.dims[0] or not (labels.dims or places_grid):
+                found[name] = replace(labels, dims=self.dims[:1], values=labels.values[None])
+        own = self.dims[0]  # It comes first, so that reports plot against it.
+        return {own: found[own]} | found if own in found else found
 
     @cached_property
     def snapshot(self) -> Snapshot | None:

@@ -5,9 +5,12 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from streampca import transfers
+from streampca.core.devices import is_tensor
 from streampca.core.options import UNWRITTEN
 from streampca.errors import InputError
 from streampca.location import Location
@@ -32,14 +35,14 @@ def open_source(
     *,
     index: str | Sequence[str] | None = None,
     storage_options: Mapping[str, Any] | None = None,
-) -> Source | Sources:
+) -> Any:
     """Open some data without reading its values, to give it to an estimator or a job.
 
     Parameters
     ----------
     path
         A path, URL or glob of Zarr (also zipped), NetCDF, HDF5, .h5ad, Parquet or .npy data, or an
-        object that is already open, such as a Zarr group or an xarray Dataset.
+        object that is already open, such as a Zarr group, an xarray Dataset or a loader of dicts.
     variable
         Which array to take from a container that holds several. A list makes joint features of
         several arrays, which may be in different files.
@@ -52,7 +55,7 @@ def open_source(
 
     Returns
     -------
-    Source or Sources
+    Source, Sources or Loader
         Something to pass as data. It holds no values.
 
     Examples
@@ -62,6 +65,10 @@ def open_source(
     >>> open_source("x.npy").shape
     (100, 5)
     """
+    if _is_loader(path):
+        return Loader(
+            path, partial(open_source, variable=variable, unwritten=unwritten, index=index)
+        )
     sources = open_sources(path, variable, unwritten, storage_options=storage_options)
     sources = with_roles(sources, Roles.of(index))
     return sources[0] if len(sources) == 1 else Sources(sources)
@@ -233,27 +240,51 @@ def _checked(source: Source) -> Source:
     return source
 
 
+def _is_loader(data: Any) -> bool:
+    container = ("shape", "__array__", "keys", "columns", "variables")
+    return (
+        isinstance(data, Iterable)
+        and not isinstance(data, str | bytes | list | tuple)
+        and not any(hasattr(type(data), name) for name in container)
+    )
+
+
 def as_chunks(data: Any) -> Iterator[Any] | None:
     """The chunks of an iterator or a loader, at least one; None for other data."""
-    container = ("shape", "__array__", "keys", "columns", "variables")
-    if (
-        not isinstance(data, Iterable)
-        or isinstance(data, str | bytes | list | tuple)
-        or any(hasattr(type(data), name) for name in container)
-    ):
+    if not _is_loader(data):
         return None
 
     def chunks() -> Iterator[Any]:
         empty = True
         for chunk in data:
             empty = False
-            if _is_group_of_arrays(chunk):
-                raise _pairs()
-            yield chunk
+            yield _inputs_in(chunk)
         if empty:
             raise InputError("The iterator gave no chunks. If it was read before, make a new one.")
 
     return chunks()
+
+
+def _inputs_in(chunk: Any) -> Any:
+    """By PyTorch's convention, a batch of several tensors is the inputs and then the targets."""
+    if isinstance(chunk, list | tuple) and chunk:
+        first = chunk[0]
+        if isinstance(first, Mapping) or (is_tensor(first) and first.ndim >= 2):
+            return first
+    if _is_group_of_arrays(chunk):
+        raise _pairs()
+    return chunk
+
+
+@dataclass(frozen=True)
+class Loader:
+    """Chunks that are each opened in the same way. It can be read as often as its own loader."""
+
+    chunks: Iterable[Any]
+    opener: Callable[[Any], Any]
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self.opener(_inputs_in(chunk)) for chunk in self.chunks)
 
 
 def _is_group_of_arrays(chunk: Any) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 
 from streampca.core import kernels
 from streampca.core.blocks import Block, is_sparse
+from streampca.core.devices import dtype_of, namespace
 from streampca.core.options import check_weights
 from streampca.errors import InputError
 from streampca.sources.axes import Axes, boxes, is_vertical, sliced
@@ -126,6 +127,11 @@ class Part:
                 f"`sample_weight={name!r}` is not a column of numbers in {source.name}."
             )
         weights = column.values.astype(np.float64)
+        if len(weights) != self.n_source_rows:
+            raise InputError(
+                f"`sample_weight={name!r}` has {len(weights):,} values, but {source.name} has the "
+                f"rows {self.shape(0)}. Check `sample_axes`."
+            )
         check_weights(weights, "sample_weight", f" of {source.name}")
         return weights
 
@@ -255,12 +261,12 @@ class Part:
         block = as_block(values)
         if is_sparse(block):
             return block if self.axes[0] == (0,) else as_block(block.T)
-        block = block.transpose(self.axes[0] + self.axes[1])
-        split = len(self.axes[0])
-        block = block.reshape(math.prod(block.shape[:split]), math.prod(block.shape[split:]))
+        xp, split = namespace(block), len(self.axes[0])
+        block = xp.permute_dims(block, self.axes[0] + self.axes[1])
+        block = xp.reshape(block, (math.prod(block.shape[:split]), math.prod(block.shape[split:])))
         if self.source.packing:
             return self.source.packing.decode(block)
-        return block if block.dtype.isnative else block.astype(block.dtype.newbyteorder("="))
+        return block if dtype_of(block).isnative else block.astype(block.dtype.newbyteorder("="))
 
     def in_order(self, block: Block) -> Block:
         """Whole rows of the source's own features, as rows of the model's."""

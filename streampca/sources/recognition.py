@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from streampca import transfers
-from streampca.core.options import listed
+from streampca.core.devices import is_tensor
 from streampca.errors import InputError
 from streampca.location import Location, PathLike
 from streampca.sources.base import Source, is_zarr
@@ -110,7 +110,11 @@ def adapt(data: Any, variable: str | None) -> Source:
     """An object that is already open, or in memory."""
     if isinstance(data, list | tuple) and data and hasattr(data[0], "iloc"):
         data = sys.modules["pandas"].DataFrame(list(data))  # Each row goes by its own labels.
-    source = None if isinstance(data, np.ndarray | list | tuple) else _by_library(data, variable)
+    source = (
+        None
+        if isinstance(data, np.ndarray | list | tuple) or is_tensor(data)
+        else _by_library(data, variable)
+    )
     if source is not None:
         return source
     check_single("X", variable)
@@ -139,7 +143,7 @@ def _by_library(data: Any, variable: str | None) -> Source | None:
             "as in streampca.open_source(adata, 'raw/X')."
         )
     if isinstance(data, Mapping):
-        raise InputError(f"X is a mapping, with the keys {listed(list(data))}. Give one array.")
+        return _format("batches").from_mapping(data, variable)
     if hasattr(data, "tocsr") or (hasattr(data, "chunks") and "pyarrow" not in libraries):
         return None
     return _format("frames").from_frame(data, variable)

@@ -17,7 +17,7 @@ def with_roles(sources: Sequence[Source], roles: Roles) -> list[Source]:
         return list(sources)
     for source in sources:
         _check(source, "index", roles.index)
-        _check(source, "sample_weight", roles.names[len(roles.index) :])
+        _check(source, "sample_weight", [] if roles.weight is None else [roles.weight])
     return [
         each.with_roles(Roles(roles.index or each.roles.index, roles.weight or each.roles.weight))
         for each in sources
@@ -52,6 +52,11 @@ def with_usual_roles(sources: Sequence[Source], usual: Roles) -> list[Source]:
         index = own.index or tuple(name for name in usual.index if name in known)
         weight = own.weight or (usual.weight if usual.weight in known else None)
         found.append(source.with_roles(Roles(index, weight)))
+    # Outputs have only the labels that all rows have. A monitor goes on without them.
+    wanted = list(dict.fromkeys(name for source in found for name in source.roles.index))
+    for source in found:
+        if source.annotations is not None and not source.is_lenient:
+            _check(source, "index", wanted)
     return found
 
 

@@ -17,6 +17,7 @@ import numpy as np
 from streampca import transfers
 from streampca.core import kernels
 from streampca.core.blocks import Block
+from streampca.core.devices import HOST, cast, dtype_of
 from streampca.core.options import listed
 from streampca.core.prepare import BadValue
 from streampca.errors import InputError
@@ -48,6 +49,7 @@ class Rows:
         self.dtype = np.result_type(*{part.dtype for part in parts})
         sources = [part.source for part in parts]
         self.resident = all(source.resident for source in sources)
+        self.device = next((each.device for each in sources if each.device != HOST), HOST)
         self.is_remote = any(source.is_remote for source in sources)
         self.is_reordered = any(part.positions is not None for part in parts)
         # Whether what is read is a block already, with nothing to join, flatten or decode.
@@ -167,7 +169,8 @@ class Rows:
         blocks = [part.read(*spans, receipt) for part, spans in self._of_block(side, start, stop)]
         if not blocks:
             return np.empty((0, self.shape[1]), self.dtype)
-        return kernels.join(blocks, 0).astype(self.dtype, copy=False)
+        block = kernels.join(blocks, 0)
+        return block if dtype_of(block) == self.dtype else cast(block, self.dtype)
 
     def requests(self, side: int, start: int, stop: int) -> list[transfers.Request]:
         """Those to an object store that `read` will make."""
@@ -251,6 +254,17 @@ class Rows:
                 f"{source.name} has columns that may not be meant as features: "
                 f"{listed(self._columns(doubtful))}. {self._ways_out(doubtful)} To fit them too, "
                 "name all the features with `columns`."
+            )
+
+    def check_no_labels_in_totals(self, columns: np.ndarray | None) -> None:
+        """A column that is not in use still counts in its row's total, which an id must not."""
+        source = self.parts[0].source
+        unused = np.setdiff1d(source.doubtful, source.doubtful if columns is None else columns)
+        if len(unused):
+            names = self._columns(unused.astype(np.intp))
+            raise InputError(
+                f"`preprocess` scales whole rows, so {listed(names)} of {source.name} would count "
+                f"in them even if unused. Give `index={[*source.roles.index, *names]!r}` instead."
             )
 
     def _columns(self, features: np.ndarray) -> list[Any]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from streampca.core.devices import to_host
 from streampca.core.options import check_weights, listed, per_feature
 from streampca.errors import InputError
 from streampca.sources.alignment import align
@@ -114,7 +115,7 @@ def flat_weights(weights: Any, shape: tuple[int, ...]) -> np.ndarray | None:
     if weights is None:
         return None
     try:
-        values = np.ma.filled(np.ma.asarray(weights, dtype=np.float64), np.nan)
+        values = np.ma.filled(np.ma.asarray(to_host(weights), dtype=np.float64), np.nan)
     except (TypeError, ValueError) as error:
         raise InputError(f"`sample_weight` must be numbers: {error}") from None
     if values.shape not in ((), shape, (np.prod(shape),)):

@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from streampca.core.devices import to_host
+
 
 @dataclass(frozen=True)
 class Kind:
@@ -78,6 +80,7 @@ def encode(content: Any, kinds: Kinds) -> tuple[Any, dict[str, Any]]:
 
 
 def _encoded(value: Any, path: str, kinds: Kinds, arrays: dict[str, Any]) -> Any:
+    value = to_host(value)
     if isinstance(value, np.ndarray):
         return {"array": _key_for(value, path.lstrip("."), arrays)}
     if isinstance(value, list | tuple):

@@ -18,28 +18,34 @@ if TYPE_CHECKING:
 
 
 class Kernels(Protocol):
-    """What a kind of block provides. Results are small NumPy arrays unless they are blocks.
+    """What a kind of block provides. Results are small NumPy arrays, but for blocks and products.
 
-    The block itself must have `shape`, `dtype`, `sum`, `@` and indexing by rows, as NumPy's do.
+    The block itself must have `shape`, `dtype` and slices of rows.
     """
 
     def holds(self, block: Block) -> bool:
         """Whether a block is of this kind."""
 
-    def to_dense(self, block: Block) -> np.ndarray: ...
+    def to_dense(self, block: Block) -> Block:
+        """It stays where it is."""
+
     def join(self, blocks: Sequence[Block], axis: int) -> Block: ...
     def copy(self, block: Block) -> Block: ...
     def float_copy(self, block: Block) -> Block:
         """In float32 if that holds its values, and otherwise in float64."""
 
-    def take_rows(self, block: Block, keep: np.ndarray) -> Block: ...
+    def take_rows(self, block: Block, keep: np.ndarray) -> Block:
+        """By a mask, or by their numbers."""
+
     def take_columns(self, block: Block, columns: np.ndarray) -> Block: ...
 
     def stored_values(self, block: Block) -> np.ndarray:
         """All values that may not be 0, in any order."""
 
+    def all_finite(self, block: Block) -> bool: ...
+
     def find_gaps(self, block: Block) -> Block:
-        """A block of this kind that is True at NaN and at inf."""
+        """A block on the host that is True at NaN and at inf."""
 
     def find_infinity(self, block: Block, gaps: Block) -> tuple[int, int] | None:
         """The row and column of an inf, if there is one."""
@@ -102,7 +108,7 @@ def of(block: Block) -> Kernels:
     raise TypeError(f"There are no kernels for a {type(block).__name__}.")
 
 
-def to_dense(block: Block) -> np.ndarray:
+def to_dense(block: Block) -> Block:
     return of(block).to_dense(block)
 
 

@@ -1,248 +1,238 @@
-"""Kernels for NumPy arrays, of any real dtype and in either order."""
+"""Kernels for dense arrays of any real dtype: NumPy's, in either order, or a device's."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from functools import cache
 from typing import Any
 
 import numpy as np
 
-from streampca.core import threads
-from streampca.core.blocks import fits_float32, is_by_column
+from streampca.core import devices, threads
+from streampca.core.blocks import DEVICE_TILE_VALUES, fits_float32, is_by_column
+from streampca.core.devices import Array, cast, dtype_of, is_tensor, like, namespace, to_host
+from streampca.core.kernels import numpy_tiles
 from streampca.core.projection import Projection, Scored
 
-#: The most values in a tile that is scored. Wider rows are cut into several tiles.
+#: The most values in a tile that is scored on the host. Wider rows are cut into several tiles.
 SCORING_TILE_VALUES = 2**20
 # Rows in such a tile: enough to repay reading the components, and few enough to stay in cache.
 _FEWEST_SCORING_ROWS, _MOST_SCORING_ROWS = 512, 4096
-# NumPy broadcasts slowly over rows of fewer values than this.
-_SHORT_ROW = 32
-# Up to this many rows, setting up a buffer takes longer than the subtraction.
-_FEW_ROWS = 16
-# Values looked up at a time, so that their indices stay in cache.
-_LOOKUP_VALUES = 2**16
 _FLOAT16_EXPONENT = 0x7C00
 
 
 def holds(block: Any) -> bool:
-    return isinstance(block, np.ndarray)
+    return isinstance(block, np.ndarray) or is_tensor(block)
 
 
-def to_dense(block: np.ndarray) -> np.ndarray:
+def to_dense(block: Array) -> Array:
     return block
 
 
-def join(blocks: Sequence[np.ndarray], axis: int) -> np.ndarray:
-    return np.concatenate(blocks, axis)
+def join(blocks: Sequence[Array], axis: int) -> Array:
+    blocks = devices.together(*blocks)
+    if is_tensor(blocks[0]) and len({block.dtype for block in blocks}) > 1:
+        dtype = np.result_type(np.float32, *map(dtype_of, blocks))
+        blocks = [cast(block, dtype) for block in blocks]
+    return namespace(blocks[0]).concat(blocks, axis=axis)
 
 
-def copy(block: np.ndarray) -> np.ndarray:
-    return block.copy("K")
+def copy(block: Array) -> Array:
+    return namespace(block).asarray(block, copy=True)
 
 
-def float_copy(block: np.ndarray) -> np.ndarray:
-    return block.astype(precision_for(block))
+def float_copy(block: Array) -> Array:
+    return cast(block, np.float32 if fits_float32(dtype_of(block)) else np.float64, copy=True)
 
 
-def take_rows(block: np.ndarray, keep: np.ndarray) -> np.ndarray:
-    """A plain mask would transpose a block that is stored by column."""
-    return block.T.compress(keep, axis=1).T if is_by_column(block) else block[keep]
+def take_rows(block: Array, keep: np.ndarray) -> Array:
+    if is_tensor(block):
+        return devices.take(block, keep, 0)
+    if is_by_column(block) and keep.dtype == bool:  # Plain indexing would transpose it.
+        return block.T.compress(keep, axis=1).T
+    return block[keep]
 
 
-def take_columns(block: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    """Plain indexing would transpose a block that is stored by row."""
-    return block[:, columns] if is_by_column(block) else block.take(columns, axis=1)
+def take_columns(block: Array, columns: np.ndarray) -> Array:
+    return block[:, columns] if is_by_column(block) else devices.take(block, columns, 1)
 
 
-def stored_values(block: np.ndarray) -> np.ndarray:
+def stored_values(block: Array) -> Array:
     return block
 
 
-def find_gaps(block: np.ndarray) -> np.ndarray:
-    if block.dtype == np.float16:  # NumPy tests these one at a time, several times slower.
+def all_finite(block: Array) -> bool:
+    return dtype_of(block).kind != "f" or not namespace(block).any(_not_finite(block))
+
+
+def find_gaps(block: Array) -> np.ndarray:
+    return to_host(_not_finite(block))
+
+
+def _not_finite(block: Array) -> Array:
+    if isinstance(block, np.ndarray) and block.dtype == np.float16:
+        # NumPy tests these one at a time, several times slower.
         return block.view(np.uint16) & _FLOAT16_EXPONENT == _FLOAT16_EXPONENT
-    finite = np.isfinite(block)
-    return np.logical_not(finite, out=finite)
+    return ~namespace(block).isfinite(block)
 
 
-def find_infinity(block: np.ndarray, gaps: np.ndarray) -> tuple[int, int] | None:
-    rows = np.flatnonzero(gaps.any(axis=1))
-    infinite = np.isinf(block if len(rows) == len(block) else block[rows])
-    if not infinite.any():
+def find_infinity(block: Array, gaps: np.ndarray) -> tuple[int, int] | None:
+    xp, has_gaps = namespace(block), np.any(gaps, axis=1)
+    infinite = xp.isinf(block if has_gaps.all() else take_rows(block, np.asarray(has_gaps)))
+    if not xp.any(infinite):
         return None
-    row, column = np.argwhere(infinite)[0]
-    return int(rows[row]), int(column)
+    row, column = np.argwhere(to_host(infinite))[0]
+    return int(np.flatnonzero(has_gaps)[row]), int(column)
 
 
-def fill(block: np.ndarray, gaps: np.ndarray, values: np.ndarray) -> np.ndarray:
-    return np.where(gaps, values, block)
+def fill(block: Array, gaps: np.ndarray, values: np.ndarray) -> Array:
+    return namespace(block).where(like(gaps, block), like(values, block), block)
 
 
-def is_one_tile(block: np.ndarray) -> bool:
+def is_one_tile(block: Array) -> bool:
     return False
 
 
 def shifted_tiles(
-    block: np.ndarray, shift: np.ndarray, precision: Any, rows: int
-) -> tuple[np.ndarray, Iterator[tuple[slice, np.ndarray]]]:
-    shift = shift.astype(np.result_type(block.dtype, precision))
-    return shift, tiles(block, shift, precision, rows)
+    block: Array, shift: np.ndarray, precision: Any, rows: int
+) -> tuple[np.ndarray, Iterator[tuple[slice, Array]]]:
+    shift = shift.astype(np.result_type(dtype_of(block), precision))
+    return shift, _tiles(block, like(shift, block), precision, rows)
 
 
-def tiles(
-    block: np.ndarray, shift: np.ndarray | None, precision: Any, rows: int
-) -> Iterator[tuple[slice, np.ndarray]]:
-    """Yield `(span, block[span] - shift)`. Each tile overwrites the last, so it stays in cache."""
-    n_rows, width = block.shape
-    if n_rows <= min(rows, _FEW_ROWS):
-        tile = block if shift is None else block - shift
-        yield slice(None), tile.astype(precision, copy=False)
+def _tiles(
+    block: Array, shift: Array | None, precision: Any, rows: int
+) -> Iterator[tuple[slice, Array]]:
+    """Yield `(span, block[span] - shift)`, in tiles of at least so many rows."""
+    if not is_tensor(block):
+        yield from numpy_tiles.tiles(block, shift, precision, rows)
         return
-    rows, by_column = min(rows, n_rows), is_by_column(block)
-    buffer = np.empty(rows * width, precision)
-    if shift is not None and width < _SHORT_ROW and n_rows > rows and not by_column:
-        shift = np.tile(shift, (rows, 1))
-    for start in range(0, n_rows, rows):
-        span = slice(start, start + rows)
-        values = block[span]
-        tile = buffer[: values.size].reshape(values.shape, order="F" if by_column else "C")
-        if values.dtype == np.float16 and tile.dtype == np.float32:
-            values = _widened(values, tile)
+    for span in threads.spans(block.shape[0], max(rows, DEVICE_TILE_VALUES // block.shape[1])):
+        tile = cast(block[span, :], precision, copy=True)
         if shift is not None:
-            np.subtract(values, shift[: len(tile)] if shift.ndim == 2 else shift, out=tile)
-        elif values is not tile:
-            tile[...] = values
+            tile -= shift
         yield span, tile
 
 
-def _widened(values: np.ndarray, out: np.ndarray) -> np.ndarray:
-    """float16 as float32, by looking each value up. That is twice as fast as NumPy's cast."""
-    codes, flat = (values.T, out.T) if is_by_column(out) else (values, out)
-    step = max(_LOOKUP_VALUES // flat.shape[1], 1)
-    for first in range(0, len(flat), step):
-        span = slice(first, first + step)
-        _every_float16().take(codes[span].view(np.uint16), out=flat[span], mode="wrap")
-    return out
+def scale_rows(tile: Array, factors: np.ndarray) -> None:
+    tile *= like(factors[:, None].astype(dtype_of(tile)), tile)
 
 
-@cache
-def _every_float16() -> np.ndarray:
-    return np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
+def gram(tile: Array) -> Array:
+    return _product(tile.T, tile)
 
 
-def scale_rows(tile: np.ndarray, factors: np.ndarray) -> None:
-    tile *= factors[:, None]
+def _product(left: Array, right: Array) -> Array:
+    # NumPy's `@` would hold the GIL for a result of under 500 values.
+    return np.dot(left, right) if isinstance(left, np.ndarray) else left @ right
 
 
-def gram(tile: np.ndarray) -> np.ndarray:
-    return np.dot(tile.T, tile)
-
-
-def times(tile: np.ndarray, narrow: np.ndarray) -> np.ndarray:
+def times(tile: Array, narrow: Array) -> Array:
     return tile @ narrow
 
 
-def times_from_left(tile: np.ndarray, narrow: np.ndarray) -> np.ndarray:
+def times_from_left(tile: Array, narrow: Array) -> Array:
     return narrow.T @ tile
 
 
-def column_sums(tile: np.ndarray, factors: np.ndarray | None) -> np.ndarray:
-    # BLAS sums faster than NumPy does. `@` would hold the GIL for a result of under 500 values.
-    return np.dot(np.ones(len(tile), tile.dtype) if factors is None else factors, tile)
+def column_sums(tile: Array, factors: np.ndarray | None) -> np.ndarray:
+    """As a product, which BLAS does faster than NumPy sums."""
+    factors = np.ones(tile.shape[0], dtype_of(tile)) if factors is None else factors
+    return to_host(_product(like(factors, tile), tile))
 
 
-def column_squares(tile: np.ndarray) -> np.ndarray:
-    return np.einsum("ij,ij->j", tile, tile).astype(np.float64)
+def column_squares(tile: Array) -> np.ndarray:
+    return devices.squares(tile, axis=0).astype(np.float64)
 
 
-def row_sums(block: np.ndarray, power: int) -> np.ndarray:
-    def sums(rows: np.ndarray) -> np.ndarray:
-        if power == 1:
-            return rows.sum(axis=1, dtype=np.float64)
-        return np.einsum("ij,ij->i", rows, rows, dtype=np.float64)
-
-    found = sums(block)
-    has_nan = np.isnan(found)
-    found[has_nan] = sums(np.where(np.isnan(block[has_nan]), 0, block[has_nan]))
-    return found
+def row_sums(block: Array, power: int) -> np.ndarray:
+    xp, sums = namespace(block), np.zeros(block.shape[0])
+    for rows, _, tile in _scoring_tiles(block, None, np.float64):
+        tile = tile if all_finite(tile) else xp.where(xp.isnan(tile), 0.0, tile)
+        sums[rows] += column_sums(tile.T, None) if power == 1 else devices.squares(tile, axis=1)
+    return sums
 
 
-def precision_for(block: np.ndarray) -> type:
-    return np.float32 if fits_float32(block.dtype) else np.float64
+def precision_for(block: Array) -> type:
+    return np.float32 if not is_tensor(block) and fits_float32(block.dtype) else np.float64
 
 
-def project(block: np.ndarray, projection: Projection) -> np.ndarray:
+def project(block: Array, projection: Projection) -> Array:
     shift, axes, offset = projection.forward
-    if shift is None and block.dtype == projection.precision:
+    if shift is None and block.dtype == axes.dtype:
         scores = block @ axes
     else:
-        scores = np.empty((len(block), len(offset)), projection.precision)
+        scores = projection.zeros(block.shape[0])
         for rows, columns, tile in _scoring_tiles(block, shift, projection.precision):
-            if columns.start:
-                scores[rows] += tile @ axes[columns]
-            else:
-                np.matmul(tile, axes[columns], out=scores[rows])
+            scores[rows, :] += tile @ axes[columns, :]
     scores -= offset
     return scores
 
 
-def row_squares(block: np.ndarray, projection: Projection) -> np.ndarray:
-    squares = np.zeros(len(block))
-    for rows, columns, z in _scoring_tiles(block, projection.shift, projection.precision):
-        if projection.scaling is not None:
-            z *= projection.scaling[columns]
-        squares[rows] += np.einsum("ij,ij->i", z, z)
+def row_squares(block: Array, projection: Projection) -> np.ndarray:
+    squares = np.zeros(block.shape[0])
+    for rows, _, z in _fitted_tiles(block, projection):
+        squares[rows] += devices.squares(z, axis=1)
     return squares
 
 
-def score(block: np.ndarray, projection: Projection, known: np.ndarray | None = None) -> Scored:
+def score(block: Array, projection: Projection, known: np.ndarray | None = None) -> Scored:
     """From the residuals themselves: a difference of squared norms would lose a small error."""
     n_rows, width = block.shape
-    components, precision = projection.components, projection.precision
+    components = projection.components
     # A tile's residuals need the scores of its whole rows, so for wide rows those come first.
-    whole_rows = known is None and len(_column_spans(n_rows, width)) == 1
+    whole_rows = known is None and len(_column_spans(block)) == 1
     if whole_rows:
-        scores: np.ndarray = np.empty((n_rows, len(components)), precision)
+        scores = projection.zeros(n_rows)
     else:
         scores = project(block, projection) if known is None else known
     errors = np.zeros(n_rows)
     feature_errors, feature_sums = np.zeros((2, width))
-    # With one component, matmul would not reach BLAS.
-    expand = np.multiply if len(components) == 1 else np.matmul
-    fitted = np.empty(0)
-    for rows, columns, z in _scoring_tiles(block, projection.shift, precision):
-        if projection.remainder is not None:
-            z -= projection.remainder[columns]
-        if projection.scaling is not None:
-            z *= projection.scaling[columns].astype(precision, copy=False)
+    for rows, columns, z in _fitted_tiles(block, projection):
         if whole_rows:
-            np.matmul(z, components.T, out=scores[rows])
+            scores[rows, :] = z @ components.T
         feature_sums[columns] += column_sums(z, None)
         if projection.is_complete:
             continue
-        fitted = fitted if fitted.shape == z.shape else np.empty_like(z)
-        z -= expand(scores[rows], components[:, columns], out=fitted)
+        z -= _expanded(scores[rows, :], components[:, columns], is_by_column(z))
         z *= z
         errors[rows] += column_sums(z.T, None)
         feature_errors[columns] += column_sums(z, None)
-    return Scored(scores, errors, feature_errors, feature_sums, is_exact=precision is np.float64)
+    is_exact = projection.precision is np.float64
+    return Scored(to_host(scores), errors, feature_errors, feature_sums, is_exact)
 
 
-def _column_spans(n_rows: int, width: int) -> list[slice]:
-    rows = min(n_rows, _FEWEST_SCORING_ROWS)
-    if rows * width <= SCORING_TILE_VALUES:
+def _expanded(scores: Array, components: Array, by_column: bool) -> Array:
+    """`scores @ components`, in the order of the tile that it is taken from."""
+    left, right = (components.T, scores.T) if by_column else (scores, components)
+    # With one component, a matrix product would not reach BLAS.
+    product = left * right if components.shape[0] == 1 else left @ right
+    return product.T if by_column else product
+
+
+def _fitted_tiles(block: Array, projection: Projection) -> Iterator[tuple[slice, slice, Array]]:
+    """Each tile in the space that was fitted."""
+    for rows, columns, z in _scoring_tiles(block, projection.shift, projection.precision):
+        if projection.remainder is not None:
+            z -= projection.remainder[columns]
+        if projection.scaling is not None:
+            z *= projection.factors[columns]
+        yield rows, columns, z
+
+
+def _column_spans(block: Array) -> list[slice]:
+    rows, width = min(block.shape[0], _FEWEST_SCORING_ROWS), block.shape[1]
+    if rows * width <= SCORING_TILE_VALUES or is_tensor(block):
         return [slice(0, width)]
     return threads.spans(width, SCORING_TILE_VALUES // 4 // rows)
 
 
 def _scoring_tiles(
-    block: np.ndarray, shift: np.ndarray | None, precision: Any
-) -> Iterator[tuple[slice, slice, np.ndarray]]:
+    block: Array, shift: Array | None, precision: Any
+) -> Iterator[tuple[slice, slice, Array]]:
     """Each tile of `block - shift`, with its rows and its columns."""
     in_cache = SCORING_TILE_VALUES // 4 // block.shape[1]
     rows = min(max(in_cache, _FEWEST_SCORING_ROWS), _MOST_SCORING_ROWS)
-    for columns in _column_spans(*block.shape):
+    for columns in _column_spans(block):
         part_shift = None if shift is None else shift[columns]
-        for span, tile in tiles(block[:, columns], part_shift, precision, rows):
+        for span, tile in _tiles(block[:, columns], part_shift, precision, rows):
             yield span, columns, tile

@@ -49,6 +49,10 @@ def stored_values(block: Block) -> np.ndarray:
     return block.data
 
 
+def all_finite(block: Block) -> bool:
+    return dense.all_finite(block.data)
+
+
 def find_gaps(block: Block) -> Block:
     return _with_data(block, ~np.isfinite(block.data))
 

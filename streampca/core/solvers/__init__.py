@@ -15,6 +15,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from streampca.core.blocks import Block
+from streampca.core.devices import Device
 from streampca.core.form import Spectrum
 from streampca.core.options import Options
 from streampca.core.shifting import Sums
@@ -108,6 +109,10 @@ class Passes(Protocol):
     @property
     def start(self) -> np.ndarray | None:
         """The components of an earlier fit of much the same rows, if there was one."""
+
+    @property
+    def device(self) -> Device:
+        """Where to keep large state between passes."""
 
     @property
     def patience(self) -> float:

@@ -11,7 +11,11 @@ import numpy as np
 
 from streampca.core import kernels, linalg
 from streampca.core.accuracy import within_tolerance
-from streampca.core.blocks import GOLDEN, Block, tile_rows
+from streampca.core.blocks import GOLDEN, Block, rows_worth_a_piece, tile_rows
+from streampca.core.devices import (
+    cast,
+    diagonal,
+)
 from streampca.core.leading import lanczos_pays
 from streampca.core.options import Options
 from streampca.core.scatter import Scatter
@@ -54,7 +58,7 @@ def as_scatter(summary: Summary) -> Summary:
     matrix = summary.form.as_matrix()
     if matrix is None:
         return summary
-    rounding = summary.rounding + ROUNDING["float64"] * matrix.diagonal()
+    rounding = summary.rounding + ROUNDING["float64"] * diagonal(matrix)
     return replace(summary, form=Scatter(matrix), rounding=rounding)
 
 
@@ -70,7 +74,9 @@ class Gram:
 
     def piece_rows(self, block: Block) -> int:
         n_rows, width = block.shape
-        return n_rows if kernels.of(block).is_one_tile(block) else _piece_rows(width)
+        if kernels.of(block).is_one_tile(block):
+            return n_rows
+        return max(_piece_rows(width), rows_worth_a_piece(block))
 
     def sums(
         self,
@@ -87,11 +93,12 @@ class Gram:
         products = (kernels.of(tile).gram(tile) for tile, _ in rows)
         gram = next(products)
         for product in products:
-            gram = np.add(gram, product, dtype=np.float64)
+            gram = cast(gram, np.float64)
+            gram += product
         # About the mean, the scatter is less by weight * outer(offset, offset).
         root = rows.offset * np.sqrt(rows.weight)
         form = Scatter(linalg.with_outer(gram, -root, root))
-        return Sums(rows.shift, rows.offset, gram.diagonal().astype(np.float64), form)
+        return Sums(rows.shift, rows.offset, diagonal(gram).astype(np.float64), form)
 
 
 def _piece_rows(width: int) -> int:

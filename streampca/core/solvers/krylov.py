@@ -12,10 +12,21 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from streampca.core import kernels
+from streampca.core import devices, kernels, linalg
 from streampca.core.accuracy import allowed_errors
-from streampca.core.blocks import Block
+from streampca.core.blocks import Block, rows_in, rows_worth_a_piece
 from streampca.core.counting import check_solvable, component_count
+from streampca.core.devices import (
+    Array,
+    cast,
+    device_of,
+    dtype_of,
+    is_tensor,
+    like,
+    namespace,
+    to_host,
+    together,
+)
 from streampca.core.factor import Factor
 from streampca.core.form import Form, Spectrum
 from streampca.core.options import Options
@@ -85,33 +96,34 @@ class Product(Form):
     Each merge adds a row. To multiply them out one by one would take as long as the products.
     """
 
-    probe: np.ndarray
-    values: np.ndarray
+    probe: Array
+    values: Array
     rows: tuple[np.ndarray, ...] = ()
 
     def plus(self, decay: float, other: Product, row: np.ndarray) -> Product:
-        values, rows = self.values, self.rows
+        (values, more), rows = together(self.values, other.values), self.rows
         if decay != 1:
-            values, rows = decay * values, tuple(np.sqrt(decay) * each for each in rows)
-        both = Product(self.probe, values + other.values, (*rows, *other.rows, row))
+            values, rows = float(decay) * values, tuple(np.sqrt(decay) * each for each in rows)
+        both = Product(self.probe, values + more, (*rows, *other.rows, row))
         return both if len(both.rows) < _ROWS_HELD else Product(self.probe, both.whole())
 
-    def whole(self) -> np.ndarray:
+    def whole(self) -> Array:
         """In float64."""
         rows = np.reshape(self.rows, (-1, self.values.shape[1]))
-        product = np.empty_like(self.values, np.float64)
-        np.matmul(self.probe @ rows.T.astype(self.probe.dtype), rows, out=product)
-        return np.add(product, self.values, out=product)
+        probe, values, rows = together(self.probe, self.values, rows)
+        product = cast(probe @ cast(rows.T, dtype_of(probe)), np.float64) @ rows
+        product += values
+        return product
 
     def zero(self) -> Product:
-        return Product(self.probe, np.zeros_like(self.values))
+        return Product(self.probe, namespace(self.values).zeros_like(self.values))
 
 
 @dataclass(frozen=True)
 class Probe:
     """The method: `(tile @ probe.T).T @ tile`, which never forms anything d x d."""
 
-    probe: np.ndarray
+    probe: Array
     precision: str = "float64"
 
     @property
@@ -119,8 +131,9 @@ class Probe:
         return ROUNDING[self.precision]
 
     def piece_rows(self, block: Block) -> int:
-        is_sparse = kernels.of(block).is_one_tile(block)
-        return _MOST_PIECE_ROWS if is_sparse else _piece_rows(block.shape[1])
+        if kernels.of(block).is_one_tile(block):
+            return _MOST_PIECE_ROWS
+        return max(_piece_rows(block.shape[1]), rows_worth_a_piece(block))
 
     def sums(
         self,
@@ -133,14 +146,15 @@ class Probe:
         rows = Shifted(block, weights, shift, self.precision, block.shape[0])
         [(tile, roots)] = rows
         kind = kernels.of(tile)
-        scores = kind.times(tile, self.probe.T.astype(tile.dtype, copy=False))
+        scores = kind.times(tile, cast(like(self.probe, tile).T, dtype_of(tile)))
+        column = like(roots[:, None], scores)
         # Centring the narrow middle factor centres the whole. A sparse tile is not shifted, so
         # what rounding leaves of its mean is taken out too.
         for _ in range(2 if kind.is_one_tile(tile) else 1):
-            scores -= np.outer(roots, roots @ scores / (rows.weight or 1))
+            scores -= column * (column.T @ scores / (rows.weight or 1))
         squares = kind.column_squares(tile)
         # No entry of the product exceeds the sum of the squares, so this tells if it overflows.
-        if not squares.sum() < np.finfo(tile.dtype).max / _ROWS_HELD:
+        if not squares.sum() < np.finfo(dtype_of(tile)).max / _ROWS_HELD:
             squares = squares * np.inf
         product = Product(self.probe, kind.times_from_left(tile, scores))
         return Sums(rows.shift, rows.offset, squares, product)
@@ -207,13 +221,19 @@ def solve(passes: Passes, attempt: Attempt, options: Options) -> Solution:
         start = np.zeros((0, sample.width)) if rough is None else rough.vectors
     scaling = sample.scaling(options) if sample.n_used > 1 else np.ones(sample.width)
     return iterate(
-        passes.summary, start, scaling, attempt.precision, capacity, options, passes.patience
+        passes.summary,
+        passes.device.put(start),
+        scaling,
+        attempt.precision,
+        capacity,
+        options,
+        passes.patience,
     )
 
 
 def iterate(
     multiply: Callable[[Probe], Summary],
-    start: np.ndarray,
+    start: Array,
     scaling: np.ndarray,
     precision: str,
     capacity: int,
@@ -225,12 +245,13 @@ def iterate(
     `multiply` makes one pass over the data. `start` holds rough components, `scaling` is a guess
     at the summary's, and the basis never exceeds `capacity` rows. It gives up as soon as it
     expects to need more passes than its `patience`, or has made twice as many.
+    The basis is kept on the device that `start` is on.
     """
     random, width = np.random.default_rng(options.random_state or 0), len(scaling)
-    probes = probe_count(options.count or max(len(start), 1))
-    start = start[: probes - _RANDOM_PROBES]
-    directions = np.vstack([start, random.standard_normal((probes - len(start), width))])
-    basis = Basis(min(capacity, width), width, random)
+    probes = probe_count(options.count or max(start.shape[0], 1))
+    start = rows_in(start, slice(probes - _RANDOM_PROBES))
+    directions = kernels.join([start, random.standard_normal((probes - start.shape[0], width))], 0)
+    basis = Basis(min(capacity, width), width, random, device_of(start))
     distances: list[float] = []  # After each pass, how far the worst residual is from its goal.
     for number in range(1, MAX_PASSES + 1):
         directions = basis.new_directions(directions, scaling > 0)
@@ -238,12 +259,12 @@ def iterate(
         actual = summary.scaling(options)
         if not np.allclose(scaling, actual, rtol=_SAME_SCALING, atol=0):
             # Every product must be of one matrix. This pass still served as a power step.
-            directions, scaling = images * actual, actual
+            directions, scaling = images * like(actual, images), actual
             basis.clear()
             continue
         if not scaling.any():
             return _of_constant_data(summary, options)
-        basis.extend(directions, images * scaling)
+        basis.extend(directions, images * like(scaling, images))
 
         n_live = int((scaling > 0).sum())
         is_cramped = capacity < n_live  # Otherwise the basis can span the whole space.
@@ -258,7 +279,7 @@ def iterate(
         ritz = ritz.leading(probes)
         k = min(component_count(ritz.values, summary, options), n_live)
         directions = basis.residuals(ritz)  # They are what the basis lacks most.
-        norms = np.sqrt(np.einsum("ij,ij->i", directions, directions))
+        norms = np.sqrt(devices.squares(directions, axis=1))
         errors, allowed = ritz.errors(norms), allowed_errors(ritz.values, summary, options)[:k]
         goals = _residual_goals(ritz.values, summary, options)[:k]
         converged = (norms[:k] <= goals) & (errors[:k] <= allowed)
@@ -285,29 +306,32 @@ def iterate(
     errors = errors + drift * ritz.values
     k = min(k, len(ritz.values))
     spectrum = Spectrum(
-        ritz.values[: summary.max_components], basis.vectors(ritz.leading(k)), errors[:k]
+        ritz.values[: summary.max_components], to_host(basis.vectors(ritz.leading(k))), errors[:k]
     )
     return Solution(_with_factor(summary, options, basis, ritz, errors, k, drift), spectrum)
 
 
 def _product(
     multiply: Callable[[Probe], Summary],
-    directions: np.ndarray,
+    directions: Array,
     scaling: np.ndarray,
     precision: str,
     options: Options,
-) -> tuple[Summary, np.ndarray]:
+) -> tuple[Summary, Array]:
     """One pass: its summary, and `(directions * scaling) @ scatter`."""
     # Scaled to at most 1, so that a standardised tiny column cannot overflow float32.
-    unit = scaling.max() or 1.0
-    probe = (directions * (scaling / unit)).astype(precision, order="F")
+    unit = float(scaling.max()) or 1.0
+    probe = directions * like(scaling / unit, directions)
+    if not is_tensor(probe):  # BLAS is faster with the probe's columns side by side.
+        probe = probe.astype(precision, order="F")
     summary = multiply(Probe(probe, precision))
     check_solvable(summary, options)
     assert isinstance(summary.form, Product)
-    values = summary.form.whole()
+    values = like(summary.form.whole(), probe)
     if not options.center:
-        values = values + summary.weight * np.outer(probe @ summary.mean, summary.mean)
-    return summary, np.float64(unit) * values
+        along = to_host(probe @ like(summary.mean, probe))
+        values = linalg.with_outer(values, summary.weight * along, summary.mean)
+    return summary, unit * values
 
 
 def _residual_goals(values: np.ndarray, summary: Summary, options: Options) -> np.ndarray:
@@ -325,10 +349,10 @@ def _passes_left(distances: list[float]) -> float:
     return math.log(distances[-1]) / -math.log(rate)
 
 
-def _without_converged(residuals: np.ndarray, converged: np.ndarray) -> np.ndarray:
+def _without_converged(residuals: Array, converged: np.ndarray) -> Array:
     """Leading vectors that are done need no more products, which makes later passes cheaper."""
     n_done = int(np.logical_and.accumulate(converged).sum())
-    return residuals[n_done - n_done % _BLAS_MULTIPLE :]
+    return rows_in(residuals, slice(n_done - n_done % _BLAS_MULTIPLE, None))
 
 
 def _of_constant_data(summary: Summary, options: Options) -> Solution:
@@ -353,7 +377,7 @@ def _with_factor(
     trusted = int(
         (np.minimum.accumulate(values - _TRUSTED_ABOVE_ROUNDING * ritz.rounding) > 0).sum()
     )
-    rows = basis.images(ritz.leading(trusted)) / np.sqrt(values[:trusted])[:, None]
+    rows = to_host(basis.images(ritz.leading(trusted))) / np.sqrt(values[:trusted])[:, None]
     # With j vectors kept, the rest is below the next eigenvalue plus the errors of those j. An
     # estimate that has not converged is doubled; the k-th, which has, is above all later ones.
     earlier_errors = np.cumsum(errors) - errors

@@ -6,7 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from streampca.core import linalg
+from streampca.core import kernels, linalg
+from streampca.core.blocks import rows_in
+from streampca.core.devices import (
+    Array,
+    Device,
+    squares,
+    to_host,
+)
 from streampca.core.shifting import ROUNDING
 
 # Rounds of Cholesky QR. Two nearly always do.
@@ -40,8 +47,12 @@ class Ritz:
 class Basis:
     """It grows in place, up to `capacity` rows. Pages that are never reached cost nothing."""
 
-    def __init__(self, capacity: int, width: int, random: np.random.Generator) -> None:
-        self._store, self._count, self._random = np.empty((2, capacity, width)), 0, random
+    def __init__(
+        self, capacity: int, width: int, random: np.random.Generator, device: Device
+    ) -> None:
+        xp, self._device, self._random = device.xp, device, random
+        self._store = xp.empty((2, capacity, width), dtype=xp.float64, device=device.handle)
+        self._count = 0
         self._small = np.empty((capacity, capacity))  # Each row times each image.
         self._mix = np.empty((0, 0))
 
@@ -49,38 +60,38 @@ class Basis:
         return self._count
 
     @property
-    def _rows(self) -> np.ndarray:
-        return self._store[0, : self._count]
+    def _rows(self) -> Array:
+        return self._store[0, : self._count, :]
 
     @property
-    def _images(self) -> np.ndarray:
-        return self._store[1, : self._count]
+    def _images(self) -> Array:
+        return self._store[1, : self._count, :]
 
     def clear(self) -> None:
         self._count = 0
 
-    def extend(self, directions: np.ndarray, images: np.ndarray) -> None:
-        new = slice(self._count, self._count + len(directions))
-        self._store[0, new], self._store[1, new] = directions, images
+    def extend(self, directions: Array, images: Array) -> None:
+        new = slice(self._count, self._count + directions.shape[0])
+        self._store[0, new, :], self._store[1, new, :] = directions, images
         self._count = new.stop
-        self._small[new, : new.stop] = directions @ self._images.T
-        self._small[: new.stop, new] = self._rows @ images.T
+        self._small[new, : new.stop] = to_host(directions @ self._images.T)
+        self._small[: new.stop, new] = to_host(self._rows @ images.T)
 
     def restart(self, count: int) -> None:
         """Keep only the span of the leading vectors that `ritz_pairs` last found."""
         mix, held = self._mix[:count], slice(self._count)
-        for part in (self._rows, self._images):
-            part[:count] = mix @ part
+        for half in range(2):
+            self._store[half, :count, :] = self._device.put(mix) @ self._store[half, held, :]
         self._small[:count, :count] = mix @ self._small[held, held] @ mix.T
         self._count = count
 
-    def vectors(self, ritz: Ritz) -> np.ndarray:
-        return ritz.mix @ self._rows
+    def vectors(self, ritz: Ritz) -> Array:
+        return self._device.put(ritz.mix) @ self._rows
 
-    def images(self, ritz: Ritz) -> np.ndarray:
-        return ritz.mix @ self._images
+    def images(self, ritz: Ritz) -> Array:
+        return self._device.put(ritz.mix) @ self._images
 
-    def residuals(self, ritz: Ritz) -> np.ndarray:
+    def residuals(self, ritz: Ritz) -> Array:
         """The part of each vector's product that lies outside the basis."""
         outside = self.images(ritz)
         outside -= (outside @ self._rows.T) @ self._rows
@@ -103,21 +114,20 @@ class Basis:
         self._mix = mix
         return Ritz(values, mix, solver_error + ROUNDING[precision] * (values / 3 + mixed_in / 50))
 
-    def new_directions(self, wanted: np.ndarray, live: np.ndarray) -> np.ndarray:
+    def new_directions(self, wanted: Array, live: np.ndarray) -> Array:
         """Orthonormal rows that add `wanted` to the basis, in order, and are 0 where not `live`."""
-        basis, n_live = self._rows, int(live.sum())
-        rows = wanted[: max(n_live - len(basis), 1)] * live
-        norms = np.sqrt(np.einsum("ij,ij->i", rows, rows))
-        rows /= np.where(norms > 0, norms, 1)[:, None]
-        identity = np.eye(len(rows))
+        basis, n_live, put = self._rows, int(live.sum()), self._device.put
+        rows = rows_in(wanted, slice(max(n_live - len(self), 1))) * put(live.astype(float))
+        norms = np.sqrt(squares(rows, axis=1))
+        rows /= put(np.where(norms > 0, norms, 1)[:, None])
+        identity = np.eye(len(norms))
         for _ in range(_MOST_ROUNDS):
             rows -= (rows @ basis.T) @ basis
-            gram = rows @ rows.T
+            gram = to_host(rows @ rows.T)
             if np.abs(gram - identity).max() < _NEARLY_ORTHONORMAL:
-                return np.linalg.inv(np.linalg.cholesky(gram)) @ rows
-            rows = np.linalg.inv(np.linalg.cholesky(gram + _SHIFT * identity)) @ rows
-            dependent = np.einsum("ij,ij->i", rows, rows) < _DEPENDENT
-            if dependent.any():
-                fresh = self._random.standard_normal((int(dependent.sum()), len(live))) * live
-                rows[dependent] = fresh / np.sqrt(max(n_live, 1))
-        return linalg.orthonormal(np.vstack([basis, rows]))[len(basis) :]
+                return linalg.by_cholesky(rows, gram)
+            rows = linalg.by_cholesky(rows, gram + _SHIFT * identity)
+            for dependent in np.flatnonzero(squares(rows, axis=1) < _DEPENDENT).tolist():
+                fresh = self._random.standard_normal(len(live)) * live
+                rows[dependent, :] = put(fresh / np.sqrt(max(n_live, 1)))
+        return linalg.orthonormal(kernels.join([basis, rows], 0))[len(self) :, :]

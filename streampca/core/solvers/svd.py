@@ -12,6 +12,10 @@ import numpy as np
 
 from streampca.core import kernels, linalg
 from streampca.core.blocks import Block
+from streampca.core.devices import (
+    cast,
+    like,
+)
 from streampca.core.factor import Factor, unscaled
 from streampca.core.form import Spectrum
 from streampca.core.options import Options
@@ -123,13 +127,14 @@ class Stack:
         spread: np.ndarray,
         first_row: int,
     ) -> Sums:
-        rows = np.subtract(kernels.to_dense(block), shift, dtype=np.float64)
-        each = np.ones(len(rows)) if weights is None else weights
-        offset = each @ rows / (each.sum() or 1)
-        rows -= offset
+        rows = cast(kernels.to_dense(block), np.float64, copy=True)
+        rows -= like(shift, rows)
+        kind, each = kernels.of(rows), np.ones(rows.shape[0]) if weights is None else weights
+        offset = kind.column_sums(rows, each) / (each.sum() or 1)
+        rows -= like(offset, rows)
         if weights is not None:
-            rows *= np.sqrt(weights)[:, None]
-        squares = np.einsum("ij,ij->j", rows, rows) + each.sum() * offset**2
+            kind.scale_rows(rows, np.sqrt(weights))
+        squares = kind.column_squares(rows) + each.sum() * offset**2
         return Sums(shift, offset, squares, Factor.of(rows, self.rank))
 
 

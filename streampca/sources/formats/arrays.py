@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from streampca.core.blocks import Block
+from streampca.core.devices import HOST, Device, device_of, dtype_of, is_tensor, namespace, to_host
 from streampca.errors import InputError
 from streampca.sources.base import Box, Source
 from streampca.sources.packing import Packing
@@ -31,6 +32,8 @@ def as_block(values: Any) -> Block:
     """A plain array with NaN where it was masked, or canonical CSR. The input is not changed."""
     if type(values) is np.ndarray:
         return values
+    if is_tensor(values):
+        return to_host(values) if _home_of(values) == HOST else values
     if isinstance(values, np.ma.MaskedArray):
         return np.ma.filled(values.astype(np.result_type(values.dtype, np.float32)), np.nan)
     if not hasattr(values, "tocsr"):
@@ -44,8 +47,32 @@ def as_block(values: Any) -> Block:
     return block
 
 
+def _home_of(tensor: Any) -> Device:
+    """NumPy can work in the memory of a tensor that is on the CPU, and in float32."""
+    return HOST if str(tensor.device) == "cpu" else device_of(tensor)
+
+
+def _from_tensor(tensor: Any, name: str, **labels: Any) -> ArraySource:
+    if str(getattr(tensor, "layout", "torch.strided")) != "torch.strided" or getattr(
+        tensor, "is_nested", False
+    ):
+        raise InputError(
+            f"{name} is a sparse or nested tensor. Give a dense one, with any padding masked by "
+            "`sample_weight`, or a SciPy sparse array."
+        )
+    if str(tensor.device) == "meta":
+        raise InputError(f"{name} is on the meta device, and has no values. Give a real tensor.")
+    tensor = tensor.detach() if hasattr(tensor, "detach") else tensor
+    labels |= {"resident": True, "device": _home_of(tensor), "dtype": dtype_of(tensor)}
+    return ArraySource(name=name, array=tensor, shape=tuple(tensor.shape), **labels)
+
+
 def from_array(array: Any, name: str = "X", **labels: Any) -> ArraySource:
-    """A NumPy, SciPy, Dask or lazily loaded array, or nested lists."""
+    """A NumPy, SciPy, Dask or lazily loaded array, a tensor, or nested lists."""
+    if is_tensor(array):
+        return _from_tensor(array, name, **labels)
+    if isinstance(array, list | tuple) and array and is_tensor(array[0]):
+        return _from_tensor(namespace(array[0]).stack(array), name, **labels)
     if hasattr(array, "dask") and hasattr(array, "_meta"):
         return _from_dask(array, name, **labels)
     if hasattr(array, "tocsr"):

@@ -104,7 +104,9 @@ class ParquetColumns:
         column = self.as_arrow(name, slice(0, sys.maxsize))
         if types.is_dictionary(column.type):
             column = column.cast(column.type.value_type)
-        return labels_of("row", column.to_numpy(), bool(getattr(column.type, "tz", "")))
+        return labels_of(
+            "row", column.to_numpy(), bool(getattr(column.type, "tz", "")), column.to_pylist
+        )
 
     def as_arrow(self, name: str, rows: slice) -> Any:
         import pyarrow
