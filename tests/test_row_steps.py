@@ -9,6 +9,7 @@ from scipy import sparse
 
 import streampca
 from streampca import IncrementalPCA, InputError
+from streampca.core.kernels import sparse_loops
 from tests.reference import assert_agrees, batch_pca, read, sample, store
 
 STEPS = ["total:1e4", "log1p"]
@@ -187,3 +188,20 @@ def test_models_with_other_steps_do_not_merge():
     first, second = (IncrementalPCA(2, preprocess=[s]).fit(counts()) for s in ("sqrt", "log1p"))
     with pytest.raises(InputError, match="preprocess"):
         first.merge(second)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_sparse_loops_on_rows_are_the_same_as_dense(monkeypatch, compiled, dtype):
+    monkeypatch.setattr(sparse_loops, "_WORTH_COMPILING", 0 if compiled else np.inf)
+    x = counts().astype(dtype)
+    x[3, 5], x[-1] = np.nan, 0
+    block = sparse.csr_array(x)
+    for power in (1, 2):
+        np.testing.assert_array_equal(sparse_loops.row_sums(block, power), np.nansum(x**power, 1))
+    for columns in ([], [0], [2, 5, 39], range(40), [5, 2], [2, 2]):
+        taken = sparse_loops.take_columns(block, np.array(columns, int))
+        np.testing.assert_array_equal(taken.toarray(), x[:, columns])
+    factors = np.linspace(0.5, 2, len(x))
+    sparse_loops.scale_rows(block, factors)
+    np.testing.assert_array_equal(block.toarray(), (x * factors[:, None]).astype(dtype))

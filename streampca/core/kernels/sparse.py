@@ -42,7 +42,7 @@ def take_rows(block: Block, keep: np.ndarray) -> Block:
 
 
 def take_columns(block: Block, columns: np.ndarray) -> Block:
-    return block[:, columns]
+    return sparse_loops.take_columns(block, columns)
 
 
 def stored_values(block: Block) -> np.ndarray:
@@ -103,7 +103,7 @@ def _with_data(block: Block, data: np.ndarray) -> Block:
 
 
 def scale_rows(tile: Block, factors: np.ndarray) -> None:
-    tile.data *= np.repeat(factors, np.diff(tile.indptr))
+    sparse_loops.scale_rows(tile, factors)
 
 
 def gram(tile: Block) -> np.ndarray:
@@ -129,13 +129,7 @@ def column_squares(tile: Block) -> np.ndarray:
 
 
 def row_sums(block: Block, power: int) -> np.ndarray:
-    values = block.data if power == 1 else np.square(block.data, dtype=np.float64)
-    sums, has_values = np.zeros(block.shape[0]), np.diff(block.indptr) > 0
-    starts = block.indptr[:-1][has_values]
-    sums[has_values] = np.add.reduceat(values, starts, dtype=np.float64)
-    if np.isnan(sums).any() and np.isnan(values).any():
-        return row_sums(_with_data(block, np.where(np.isnan(values), 0, block.data)), power)
-    return sums
+    return sparse_loops.row_sums(block, power)
 
 
 def precision_for(block: Block) -> type:

@@ -1,4 +1,4 @@
-"""Products of CSR blocks, as loops that Numba compiles if it is installed, or else by SciPy."""
+"""Work on CSR blocks, as loops that Numba compiles if it is installed, or else by SciPy."""
 
 from __future__ import annotations
 
@@ -65,6 +65,42 @@ def column_sums(block: Block, power: int) -> np.ndarray:
     sums = np.zeros(block.shape[1])
     kernel(*_arrays(block)[1:], power, sums)
     return sums
+
+
+def row_sums(block: Block, power: int) -> np.ndarray:
+    """Of the stored values that are not NaN, to the power 1 or 2, in float64."""
+    sums = np.zeros(block.shape[0])
+    kernel = _kernel(_row_sums, _WORK_OF_A_SUM * block.nnz)
+    if kernel is None:
+        values = block.data if power == 1 else np.square(block.data, dtype=np.float64)
+        values = np.where(np.isnan(values), 0, values)
+        has_values = np.diff(block.indptr) > 0
+        sums[has_values] = np.add.reduceat(values, block.indptr[:-1][has_values], dtype=np.float64)
+    else:
+        kernel(_arrays(block)[0], block.data, power, sums)
+    return sums
+
+
+def scale_rows(block: Block, factors: np.ndarray) -> None:
+    """In place."""
+    kernel = _kernel(_scale_rows, _WORK_OF_A_SUM * block.nnz)
+    if kernel is None:
+        block.data *= np.repeat(factors, np.diff(block.indptr))
+    else:
+        kernel(_arrays(block)[0], block.data, factors)
+
+
+def take_columns(block: Block, columns: np.ndarray) -> Block:
+    """`block[:, columns]`. The loop is for a selection that keeps their order."""
+    kernel = _kernel(_take_columns, _WORK_OF_A_SUM * block.nnz)
+    if kernel is None or (np.diff(columns) <= 0).any():
+        return block[:, columns]
+    places = np.full(block.shape[1], -1, block.indices.dtype)
+    places[columns] = np.arange(len(columns))
+    data, indices, indptr = map(np.empty_like, (block.data, block.indices, block.indptr))
+    kernel(*_arrays(block), places, indptr, indices, data)
+    kept = slice(indptr[-1])
+    return type(block)((data[kept], indices[kept], indptr), shape=(block.shape[0], len(columns)))
 
 
 def shifted_values(block: Block, shift: np.ndarray) -> np.ndarray:
@@ -138,6 +174,43 @@ def _column_sums(indices: np.ndarray, data: np.ndarray, power: int, out: np.ndar
     for at in range(len(data)):
         value = np.float64(data[at])
         out[indices[at]] += 1.0 if power == 0 else value if power == 1 else value * value
+
+
+def _row_sums(indptr: np.ndarray, data: np.ndarray, power: int, out: np.ndarray) -> None:
+    for row in range(len(out)):
+        total = 0.0
+        for at in range(indptr[row], indptr[row + 1]):
+            value = np.float64(data[at])
+            if not np.isnan(value):
+                total += value if power == 1 else value * value
+        out[row] = total
+
+
+def _scale_rows(indptr: np.ndarray, data: np.ndarray, factors: np.ndarray) -> None:
+    for row in range(len(factors)):
+        values, factor = data[indptr[row] : indptr[row + 1]], factors[row]
+        for at in range(len(values)):
+            values[at] *= factor
+
+
+def _take_columns(
+    indptr: np.ndarray,
+    indices: np.ndarray,
+    data: np.ndarray,
+    places: np.ndarray,
+    new_indptr: np.ndarray,
+    new_indices: np.ndarray,
+    new_data: np.ndarray,
+) -> None:
+    """`places` has each column's new number, or -1."""
+    n_kept = new_indptr[0] = 0
+    for row in range(len(indptr) - 1):
+        for at in range(indptr[row], indptr[row + 1]):
+            # An unwanted value is overwritten by the next. A branch would often be mispredicted.
+            place = places[indices[at]]
+            new_indices[n_kept], new_data[n_kept] = place, data[at]
+            n_kept += place >= 0
+        new_indptr[row + 1] = n_kept
 
 
 def _subtract(indices: np.ndarray, data: np.ndarray, shift: np.ndarray, out: np.ndarray) -> None:
