@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -15,6 +15,7 @@ DIRECTIONS = 200
 SPIKES = 150
 POPULATIONS = 5
 PROGRAMS = 30
+MISSING_SHARE = 0.3
 #: The kinds of dense values that differ in their spectrum alone.
 SPECTRA = ("decaying", "flat", "spikes", "deficient", "huge columns")
 
@@ -88,6 +89,7 @@ def generate(dataset: Dataset, region: Region) -> np.ndarray:
 
     decaying      200 directions of variance 100/i, over noise of deviation 0.1
     gaps          the same with scattered NaN
+    many gaps     the same with 30% of the values NaN
     normalised    the same with each row centred and scaled, as after a LayerNorm
     huge columns  the same with three columns a thousand times larger
     deficient     directions in a quarter of the features' span, and no noise
@@ -96,6 +98,7 @@ def generate(dataset: Dataset, region: Region) -> np.ndarray:
     flat          genotypes of five close populations
     sparse        log counts of cells of 64 distinct kinds
     genes         log counts of cells whose differences fade into the noise
+    raw counts    the same before the logarithm
     """
     rows, columns = region
     shape = (rows.stop - rows.start, columns.stop - columns.start)
@@ -103,7 +106,9 @@ def generate(dataset: Dataset, region: Region) -> np.ndarray:
     if dataset.values == "sparse":
         return _counts(dataset, shape, rng)
     if dataset.values == "genes":
-        return _expression(dataset, shape, rng)
+        return _expression(dataset, shape, rng, np.log1p)
+    if dataset.values == "raw counts":
+        return _expression(dataset, shape, rng, np.asarray)
     if dataset.values == "flat":
         return _genotypes(dataset, region, rng)
 
@@ -122,6 +127,8 @@ def generate(dataset: Dataset, region: Region) -> np.ndarray:
         block[:, np.arange(columns.start, columns.stop) < 3] *= 1000
     if dataset.values == "gaps":
         block[rng.random(shape) < 0.02 / dataset.features] = np.nan
+    if dataset.values == "many gaps":
+        block[rng.random(shape, dtype=np.float32) < MISSING_SHARE] = np.nan
     if dataset.dtype == "uint8":
         block = np.clip(np.rint(5 * block + 128), 0, 255)
     return block.astype(dataset.dtype, copy=False)
@@ -151,14 +158,16 @@ def _counts(dataset: Dataset, shape: tuple[int, int], rng: np.random.Generator) 
     return block
 
 
-def _expression(dataset: Dataset, shape: tuple[int, int], rng: np.random.Generator) -> np.ndarray:
+def _expression(
+    dataset: Dataset, shape: tuple[int, int], rng: np.random.Generator, transform: Callable
+) -> np.ndarray:
     """Poisson counts, at rates that depend on the gene, the cell's depth and a few programs."""
     programs, rates = _genes(dataset)
     activity = rng.standard_normal((shape[0], len(programs)), dtype=np.float32)
     rates = rates * np.exp(activity @ programs)
     shown = rng.standard_exponential(shape, dtype=np.float32) < rates
     block = np.zeros(shape, dataset.dtype)
-    block[shown] = np.log1p(1 + rng.poisson(np.maximum(rates[shown] - 1, rates[shown] / 2)))
+    block[shown] = transform(1 + rng.poisson(np.maximum(rates[shown] - 1, rates[shown] / 2)))
     return block
 
 

@@ -6,7 +6,9 @@ Libraries are imported where they are used, so that they add nothing to other co
 import os
 import shutil
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +16,8 @@ import numpy as np
 from benchmarks.dataset import Dataset, Region, generate, grid_shape
 
 VARIABLE = "x"
+JOINT_VARIABLES = ["u", "v"]
+ID = "id"
 
 
 def _whole(dataset: Dataset) -> np.ndarray:
@@ -82,6 +86,19 @@ def _write_parquet(dataset: Dataset, path: Path) -> None:
     pq.write_table(table, path, row_group_size=dataset.chunks[0], use_dictionary=False)
 
 
+def _write_documents(dataset: Dataset, path: Path) -> None:
+    """A folder of Parquet files with ids and vectors, written with pyarrow's defaults."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    path.mkdir()
+    for number, region in enumerate(dataset.regions()):
+        ids = [f"document-{row:09}" for row in range(region[0].start, region[0].stop)]
+        values = generate(dataset, region).ravel()
+        vectors = pa.FixedSizeListArray.from_arrays(values, dataset.features)
+        pq.write_table(pa.table({ID: ids, VARIABLE: vectors}), path / f"part-{number:05}.parquet")
+
+
 def _write_h5ad(dataset: Dataset, path: Path) -> None:
     import anndata
 
@@ -96,20 +113,21 @@ def _write_anndata(dataset: Dataset, path: Path) -> None:
     anndata.AnnData(sparse.vstack(blocks, format="csr")).write_zarr(path)
 
 
-def _write_grid(dataset: Dataset, path: Path) -> None:
+def _write_grid(dataset: Dataset, path: Path, names: Sequence[str] = (VARIABLE,)) -> None:
+    """The features are shared out among the variables, which have one grid and one coast."""
     import xarray as xr
 
-    shape = grid_shape(dataset)
+    shape = grid_shape(replace(dataset, features=dataset.features // len(names)))
     lat, lon = np.linspace(-89, 89, shape[0]), np.linspace(0, 359, shape[1])
-    field = _whole(dataset)[:, : lat.size * lon.size].reshape(-1, *shape)
+    fields = _whole(dataset)[:, : len(names) * lat.size * lon.size].reshape(-1, len(names), *shape)
     land = np.outer(np.cos(np.radians(2 * lat)), np.sin(np.radians(3 * lon))) > 0.3
-    field[:, land] = np.nan
+    fields[:, :, land] = np.nan
     data = xr.Dataset(
-        {VARIABLE: (("time", "lat", "lon"), field)},
+        {name: (("time", "lat", "lon"), fields[:, i]) for i, name in enumerate(names)},
         coords={"time": np.arange(dataset.rows), "lat": lat, "lon": lon},
     )
     packing = {"dtype": "int16", "scale_factor": np.float32(0.002), "_FillValue": -32768}
-    encoding = {VARIABLE: {**packing, "chunks": (dataset.chunks[0], *shape)}}
+    encoding = {name: {**packing, "chunks": (dataset.chunks[0], *shape)} for name in names}
     data.to_zarr(path, encoding=encoding, consolidated=False)
 
 
@@ -122,6 +140,8 @@ WRITERS: dict[str, tuple[str, Callable[[Dataset, Path], None]]] = {
     "h5ad": ("data.h5ad", _write_h5ad),
     "anndata": ("data.zarr", _write_anndata),
     "grid": ("data.zarr", _write_grid),
+    "joint": ("data.zarr", partial(_write_grid, names=JOINT_VARIABLES)),
+    "documents": ("documents", _write_documents),
     "virtual": ("data", lambda _, path: path.touch()),
 }
 
@@ -170,12 +190,17 @@ def reader(dataset: Dataset, path: Path) -> Callable[[Region], np.ndarray]:
 
             counts = anndata.read_zarr(path).X
             return lambda region: counts[region].toarray()
-        case "grid":
+        case "documents":
+            import pyarrow.parquet as pq
+
+            values = pq.read_table(path)[VARIABLE].combine_chunks().flatten()
+            return values.to_numpy().reshape(-1, dataset.features).__getitem__
+        case "grid" | "joint":
             import xarray as xr
 
-            field = xr.open_zarr(path, chunks=None, consolidated=False)[VARIABLE]
-            sea = field[0].notnull().to_numpy()
-            return lambda region: field[region[0]].to_numpy()[:, sea]
+            fields = list(xr.open_zarr(path, chunks=None, consolidated=False).values())
+            sea = fields[0][0].notnull().to_numpy()
+            return lambda region: np.hstack([each[region[0]].to_numpy()[:, sea] for each in fields])
     raise ValueError(f"The {dataset.layout} layout has no stored values.")
 
 

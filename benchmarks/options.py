@@ -7,6 +7,7 @@ import numpy as np
 from benchmarks.dataset import Dataset
 
 PLAIN = "defaults"
+COUNTS_IN_A_CELL = 10_000
 
 
 def keywords(option: str, dataset: Dataset) -> dict[str, Any]:
@@ -22,11 +23,19 @@ def keywords(option: str, dataset: Dataset) -> dict[str, Any]:
             return {"feature_weights": np.linspace(0.5, 1.5, dataset.features)}
         case "half_life":
             return {"half_life": dataset.rows // 2}
-        case "drop" | "mean":
+        case "drop" | "mean" | "estimate":
             return {"missing": option}
+        case "log-normalise":
+            steps = [f"total:{COUNTS_IN_A_CELL}", "log1p"]
+            return {"preprocess": steps, "columns": variable_genes(dataset)}
         case "memory":
             return {"memory": "1GB"}
     return {}
+
+
+def variable_genes(dataset: Dataset) -> np.ndarray:
+    """A mask of every fifth feature. It stands for the highly variable genes."""
+    return np.arange(dataset.features) % 5 == 0
 
 
 def row_weights(option: str, dataset: Dataset) -> np.ndarray | None:

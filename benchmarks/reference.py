@@ -1,5 +1,6 @@
 """The float64 answer, found without streampca, and how far a contender is from it."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,9 @@ LARGEST_PRODUCT = 5000
 
 def variances(case: Case, cache: Path) -> np.ndarray:
     """The case's leading variances, computed once and kept beside its data."""
-    dataset = case.dataset
-    path = formats.stored(dataset, cache)
+    if case.dataset.values == "many gaps":  # What is to be estimated is the complete data's answer.
+        case = Case(replace(case.dataset, values="decaying"), case.k)
+    path = formats.stored(case.dataset, cache)
     saved = path.with_name(f"reference-{case.k}-{case.option}.npy")
     if not saved.exists():
         np.save(saved, _compute(case, path))
@@ -30,6 +32,10 @@ def _compute(case: Case, path: Path) -> np.ndarray:
         import anndata
 
         x = anndata.read_zarr(path).X.astype(np.float64)
+        if case.option == "log-normalise":
+            totals = np.repeat(np.ravel(x.sum(axis=1)), np.diff(x.indptr))
+            x.data = np.log1p(x.data * options.COUNTS_IN_A_CELL / totals)
+            x = x[:, options.variable_genes(dataset)]
         return _by_arpack(x, np.ravel(x.mean(axis=0)), int(case.k)) / (dataset.rows - 1)
     x = formats.load(dataset, path)
     if case.option != options.PLAIN:

@@ -1,9 +1,20 @@
 """The fixed workloads: their data, their contenders and their targets."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from benchmarks.contenders import downloads, gpu, limit, ours, peers, plain_dask, plain_numpy, small
+from benchmarks.contenders import (
+    downloads,
+    end_to_end,
+    gpu,
+    limit,
+    ours,
+    peers,
+    plain_dask,
+    plain_numpy,
+    small,
+)
 from benchmarks.dataset import Dataset
 from benchmarks.tables import memory_bytes
 from benchmarks.targets import (
@@ -56,6 +67,14 @@ SPIKES = Case(Dataset(6000, 50_000, (100, 50_000), values="spikes"), k=15)
 SQUARE = Case(Dataset(32_000, 32_000, (256, 32_000)), k=20)
 BROAD = Case(Dataset(100_352, 4096, (2048, 4096), repeats=4), k=256)
 TERABYTE = Case(Dataset(10**9, 256, (32_768, 256), layout="virtual"), k=16)
+COUNTS = Case(
+    Dataset(100_000, 10_000, (5000, 10_000), values="raw counts", layout="anndata"),
+    k=50,
+    option="log-normalise",
+)
+JOINT = Case(Dataset(3000, 57_600, (100, 57_600), layout="joint"), k=20)
+GAPS = Case(replace(TALL.dataset, values="many gaps"), TALL.k, option="estimate")
+DOCUMENTS = Case(Dataset(600_000, 384, (50_000, 384), layout="documents"), k=64)
 
 FIT = Entry(OURS, ours.fit)
 RUN = Entry(OURS, ours.run_job)
@@ -260,6 +279,42 @@ def _jobs() -> list[Workload]:
     ]  # fmt: skip
 
 
+def _end_to_end() -> list[Workload]:
+    scanpy = Entry("scanpy on Dask", end_to_end.counts_by_scanpy)
+    xeofs = [
+        Entry("xeofs on Dask", end_to_end.joint_eofs_by_xeofs, slow=True),
+        Entry("xeofs in memory", partial(end_to_end.joint_eofs_by_xeofs, in_memory=True)),
+    ]
+    complete = Entry("the complete data", ours.fit, case=TALL)
+    sklearn = Entry("pyarrow and scikit-learn", end_to_end.parquet_by_sklearn)
+    short_joint = Case(replace(JOINT.dataset, rows=600), JOINT.k, option="memory")
+
+    def flat(name: str, case: Case, contender: Callable[..., object]) -> Workload:
+        once = Entry("a tenth of the rows", contender)
+        entries = [Entry(OURS, partial(contender, copies=10)), once]
+        return Workload(f"ten-times/{name}", case, entries, [peak_within(1.1, once.name)])
+
+    return [
+        Workload("counts", COUNTS, [Entry(OURS, end_to_end.counts), scanpy], [
+            ACCURATE, faster(3, scanpy.name),
+        ]),
+        Workload("joint", JOINT, [Entry(OURS, end_to_end.joint_eofs), *xeofs], [
+            ACCURATE, faster(3, *(peer.name for peer in xeofs)),
+        ]),
+        Workload("gaps", GAPS, [FIT, complete], [time_within(4, complete.name)]),
+        Workload("parquet", DOCUMENTS, [Entry(OURS, end_to_end.parquet), sklearn], [
+            ACCURATE, faster(2, sklearn.name),
+        ]),
+        flat("counts", COUNTS, end_to_end.counts),
+        flat("gaps", replace(GAPS, dataset=GAPS.dataset.scaled(0.25)), end_to_end.gaps),
+        flat("parquet", DOCUMENTS, end_to_end.parquet),
+        # Wide data stays in memory between passes if it can, so only a budget bounds the peak.
+        Workload("ten-times/joint", short_joint, [
+            Entry(OURS, partial(end_to_end.joint_eofs, copies=10)),
+        ], [peak_under(1000)]),
+    ]  # fmt: skip
+
+
 def _many_cores() -> list[Workload]:
     """Sized for about 16 cores and 100 GB."""
     run = Entry("streampca run", ours.run_job)
@@ -353,6 +408,7 @@ WORKLOADS = [
     *_sources(),
     *_object_store(),
     *_jobs(),
+    *_end_to_end(),
     *_many_cores(),
     *_gpu(),
     *_small(),
