@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from threadpoolctl import threadpool_info
 
 from streampca import IncrementalPCA, jobs
-from streampca.core.kernels.dense import tiles
+from streampca.core.kernels.numpy_tiles import tiles
 from tests.reference import assert_agrees, batch_pca, counted, read, sample, store
 
 DTYPES = ["bool", "u1", "i1", "u2", ">i2", "i4", "u8", "f2", "f4", ">f4", "f8"]

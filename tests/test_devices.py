@@ -71,7 +71,8 @@ def test_a_truncated_stream_keeps_its_bound(name):
     [
         {"whiten": True, "standardize": True},
         {"rotation": "varimax", "exclude": [2], "half_life": 100},
-        {"missing": "mean", "missing_values": -1, "preprocess": ["total:100", "log1p", "l2"]},
+        {"missing": "mean", "missing_values": -1, "preprocess": ["log1p"]},
+        {"preprocess": ["total:100", "sqrt", "l2"]},
         {"missing": "drop", "missing_values": -1, "sample_axes": (0, 2)},
     ],
 )
@@ -175,7 +176,7 @@ def test_device_memory_is_planned(cli, monkeypatch):
         IncrementalPCA(3, device=STRICT).partial_fit(x)
     assert not reads
 
-    for room, keeps in ((10**9, True), (25 * 10**6, False)):
+    for room, keeps in ((10**9, True), (20 * 10**6, False)):
         with_room(monkeypatch, room)
         plan = jobs.fit("x.zarr", "m.npz", n_components=3, solver="krylov", device=STRICT).plan
         assert plan["keeps_blocks"] == keeps and plan["device_peak"] <= room

@@ -84,8 +84,21 @@ def test_a_failure_leaves_the_old_table_and_a_strangers_is_not_replaced(cli, fit
     assert Path("s.parquet").read_bytes() == before
 
     ours = pq.read_table("s.parquet")
-    pq.write_table(ours.append_column("cluster", ours["id"]), "s.parquet")
-    assert "not a streampca output" in project(cli, in_parts(table()), code=2).err
+    for edited in (ours.append_column("cluster", ours["id"]), ours[:10], ours.sort_by("id")):
+        pq.write_table(edited, "s.parquet")
+        assert "not a streampca output" in project(cli, in_parts(table()), code=2).err
+
+
+def test_ids_of_unlike_types_are_unified(cli, fitted):
+    frame = table().astype({"title": "category"})
+    frame[:5].assign(id=None, title=frame["title"][:5].cat.remove_unused_categories()).to_parquet(
+        "a.parquet"
+    )
+    frame[5:].to_parquet("b.parquet")
+    project(cli, "[ab].parquet")
+    found = pq.read_table("s.parquet")
+    assert found["id"].to_pylist() == [None] * 5 + list(frame["id"][5:])
+    assert found["title"].to_pylist() == list(frame["title"])
 
 
 def test_the_table_can_go_to_an_object_store(cli, fitted, s3):

@@ -19,6 +19,7 @@ from scipy import sparse
 import streampca
 from streampca import IncrementalPCA, InputError, jobs, open_source
 from streampca.engine import reduction
+from streampca.jobs import scoring
 from streampca.sources.checksum import Checksum
 from streampca.sources.formats import zarr_objects
 from tests.events import before_read, counting_reads, web_server
@@ -227,12 +228,13 @@ def test_absent_chunks_get_one_rule_however_the_store_is_reached(cli):
     assert_agrees(IncrementalPCA(2).fit(open_source(2 * lazy, unwritten="fill")), batch_pca(2 * x))
 
 
-def test_a_chunk_that_vanishes_from_a_web_server_between_passes(cli):
+def test_a_chunk_that_vanishes_from_a_web_server_between_passes(cli, monkeypatch):
     store("x.zarr", X, (50, 3))
     with web_server() as server:
-        url = f"{server.url}/x.zarr"
-        with before_read(blocks_in(url) + 1, lambda: os.remove("x.zarr/c/4/1")):
-            assert "other values" in cli("run", url, "--out", "out", *FIT[2:], code=1).err
+        # A pass asks for its chunks ahead of its first read, so the chunk must go before that.
+        url, score = f"{server.url}/x.zarr", scoring.score
+        monkeypatch.setattr(scoring, "score", lambda *a: os.remove("x.zarr/c/4/1") or score(*a))
+        assert "other values" in cli("run", url, "--out", "out", *FIT[2:], code=1).err
 
 
 @pytest.mark.parametrize("with_times", [True, False])

@@ -11,7 +11,14 @@ from typing import Any, TypeVar
 import numpy as np
 
 from streampca.core import kernels, prepare, threads
-from streampca.core.blocks import Block, fits_float32, rows_in, rows_worth_a_piece, tile_rows
+from streampca.core.blocks import (
+    Block,
+    fits_float32,
+    is_sparse,
+    rows_in,
+    rows_worth_a_piece,
+    tile_rows,
+)
 from streampca.core.devices import (
     Array,
     Device,
@@ -226,6 +233,8 @@ def in_pieces(
 ) -> list[Result]:
     """`function(rows, their start)` for each piece of a block, on the threads that are allowed."""
     n_rows, (k, width) = block.shape[0], model_shape
+    if is_sparse(block):  # Its work goes by the values that are stored.
+        width = max(block.nnz // max(n_rows, 1), k)
     if n_rows * width <= _LARGE_BLOCK_VALUES or is_tensor(block):
         return [function(block, start)]
     worthwhile = min(max(2 * k, _FEWEST_PIECE_ROWS), _MOST_PIECE_ROWS)

@@ -17,6 +17,7 @@ from streampca.fitted.checking import Checker
 from streampca.fitted.record import Record, Stretch, runs
 from streampca.sources.checksum import Checksum
 from streampca.sources.digests import OPENING_ROWS, block_digest
+from streampca.sources.joint import SEPARATOR
 from streampca.sources.part import Part
 from streampca.sources.rows import Rows
 
@@ -125,7 +126,7 @@ class Copied(InputError):
     """Its arguments are the new source and the old one."""
 
     def __str__(self) -> str:
-        new, old = self.args
+        new, old = (name.replace(SEPARATOR, " with ") for name in self.args)
         return (
             f"{new} has the same rows as {old}, so it seems to be that data moved or copied, and "
             "would count twice. Use the old path, fit again, or leave out the rows that they "

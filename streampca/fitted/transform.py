@@ -45,7 +45,11 @@ def apply(state: Streaming, data: Any, method: PerRow) -> Any:
         return _like_input(result, rows)
     source, axes = rows.parts[0].source, rows.parts[0].axes[0]
     dims = [source.dims[axis] for axis in axes] if source.dims else []
-    like = data.expand_dims([dim for dim in dims if dim not in data.dims])
+    like = data
+    if dims and dims[0] not in data.dims:  # It is one sample, and its labels get that axis.
+        own = [name for name, labels in rows.samples.coords.items() if labels.dims]
+        labels = {name: (dims[0], data[name].values[None]) for name in own}
+        like = data.drop_vars(own).expand_dims(dims[0]).assign_coords(labels)
     return _labelled(
         result, like, dims, *[_components(result.shape[-1])] * (result.ndim - len(dims))
     )

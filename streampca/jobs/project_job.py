@@ -58,7 +58,7 @@ def project(
         if settings.dry_run:
             return Result("project", n_rows, plan=plan)
         with claim(folder, [name], [*inputs.locations(rows), stored]) as outputs:
-            if name.endswith(".parquet"):
+            if name.endswith(score_table.SUFFIXES):
                 return _into_parquet(rows, fit, machine, outputs, plan)
             checker = inputs.checker_for(machine, outputs)
             held = held_in(folder / name, "scores", fit, rows, checker)
@@ -74,7 +74,7 @@ def _into_parquet(
     rows: Rows, fit: Fit, machine: Machine, outputs: Outputs, plan: dict[str, Any]
 ) -> Result:
     scope = to_parquet.scope_of(fit, rows)
-    if scope and scope == score_table.notes_at(outputs.folder / outputs.names[0]).get("scope"):
+    if scope and scope == score_table.seal_at(outputs.folder / outputs.names[0]).get("scope"):
         return Result.of("project", rows.shape[0], fit)
     counts = to_parquet.write(rows, fit, machine, outputs)
     return Result.of("project", rows.shape[0], fit, outputs=outputs.commit(), plan=plan, **counts)

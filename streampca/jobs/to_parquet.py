@@ -2,11 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import chain
-from typing import Any
-
 import numpy as np
 
 from streampca.core.scoring import Scorer
@@ -38,33 +33,13 @@ def write(rows: Rows, fit: Fit, machine: Machine, outputs: Outputs) -> dict[str,
     """Stage the file, and return the counts for a `Result`."""
     [name] = outputs.names
     read: list[record.Stretch] = []
-    skipped = 0
-
-    def tables() -> Iterator[Any]:
-        nonlocal skipped
-        start = 0
-        for some, scores in in_turn(rows, Scorer(fit.model, fit.options), Scorer.project, machine):
+    table = score_table.ScoreTable(rows, len(fit.model.variances), fit.model.id)
+    scorer, start, skipped = Scorer(fit.model, fit.options, machine.placing), 0, 0
+    with table.writing(outputs.file(name), scope_of(fit, rows)) as write_behind:
+        for some, scores in in_turn(rows, scorer, Scorer.project, machine):
+            write_behind(start, scores)
             read.extend(record.of(some) or ())
-            skipped += int(np.isnan(scores[:, 0]).sum())
-            yield score_table.table_of(
-                score_table.labels_between(rows, start, start + len(scores)), scores
-            )
-            start += len(scores)
-
-    notes = {"model_id": fit.model.id, "scope": scope_of(fit, rows)}
-    remaining = tables()
-    first = next(remaining)
-    with (
-        score_table.writing(outputs.file(name), first.schema, notes) as writer,
-        ThreadPoolExecutor(1) as behind,
-    ):
-        writing: Future[None] = behind.submit(lambda: None)
-        for table in chain([first], remaining):
-            writing.result()
-            writing = behind.submit(
-                writer.write_table, score_table.joined([table], first.schema, rows)
-            )
-        writing.result()
+            start, skipped = start + len(scores), skipped + int(np.isnan(scores[:, 0]).sum())
     inputs.checker_for(machine, outputs).confirmed(rows, tuple(read))
     counts = {"rows_scored": rows.shape[0] - skipped, "rows_skipped": skipped}
     return counts | {"absent_chunks": rows.receipt.filled}

@@ -142,7 +142,7 @@ def _by_library(data: Any, variable: str | None) -> Source | None:
             f"X is an anndata {type(data).__name__}. Give the AnnData itself, and name its matrix "
             "as in streampca.open_source(adata, 'raw/X')."
         )
-    if isinstance(data, Mapping):
+    if isinstance(data, Mapping) and not hasattr(data, "tocsr"):
         return _format("batches").from_mapping(data, variable)
     if hasattr(data, "tocsr") or (hasattr(data, "chunks") and "pyarrow" not in libraries):
         return None

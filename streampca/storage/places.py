@@ -124,8 +124,8 @@ def _check_group(target: Location) -> None:
 
 
 def _is_our_file(target: Location) -> bool:
-    if target.base.endswith(".parquet"):
-        return bool(score_table.notes_at(target)) or model_file.is_model(target)
+    if target.base.endswith(score_table.SUFFIXES):
+        return bool(score_table.seal_at(target)) or model_file.is_model(target)
     if target.base.endswith(".nc"):
         return model_file.is_model(target) or _is_our_netcdf(target)
     for ending, mark in _MARKS.items():

@@ -3,35 +3,45 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from streampca.core.scoring import score_dtype
 from streampca.errors import InputError, require
 from streampca.location import Location
 from streampca.sources.axes import Coordinate
-from streampca.sources.formats.parquet import ParquetColumns, notes_in
+from streampca.sources.formats.parquet import ParquetColumns
 from streampca.sources.notes import NOTES
 from streampca.sources.rows import Rows
 from streampca.storage.files import replacing
 
 FORMAT_VERSION = 1
+SUFFIXES = (".parquet", ".parq", ".pq")
 SCORES = "scores"
+# A key of the footer. Unlike those of the schema, it does not pass to a user's edited copy.
+_SEAL = f"{NOTES}_seal"
 
 
-def notes_at(location: Location) -> dict[str, Any]:
+def seal_at(location: Location) -> dict[str, Any]:
     """Empty unless this is a table of scores just as streampca wrote it."""
     pyarrow, parquet = require("pyarrow", "parquet"), require("pyarrow.parquet", "parquet")
     if location.version() is None:
         return {}
     try:
         with location.open() as file:
-            return notes_in(parquet.read_schema(file))
+            footer = parquet.read_metadata(file)
     except pyarrow.ArrowInvalid:
         return {}
+    seal = json.loads((footer.metadata or {}).get(_SEAL.encode(), "{}"))
+    return (
+        seal if seal.get("shape") == [footer.num_rows, len(footer.schema.to_arrow_schema())] else {}
+    )
 
 
 def streams_labels(rows: Rows) -> bool:
@@ -39,40 +49,100 @@ def streams_labels(rows: Rows) -> bool:
     return all(isinstance(part.source.annotations, ParquetColumns) for part in rows.parts)
 
 
-def labels_between(rows: Rows, start: int, stop: int) -> dict[str, Any]:
-    """Those of some rows, as Arrow arrays by name."""
-    if not streams_labels(rows):
-        samples = rows.samples
-        places = dict(
-            zip(samples.dims, np.unravel_index(np.arange(start, stop), samples.shape), strict=True)
-        )
-        return {
-            name: _as_arrow(
-                replace(each, dims=("row",), values=each.values[tuple(map(places.get, each.dims))])
+@dataclass(frozen=True)
+class ScoreTable:
+    rows: Rows
+    n_components: int
+    model_id: str
+
+    @contextmanager
+    def writing(
+        self, place: Location, scope: str | None
+    ) -> Iterator[Callable[[int, np.ndarray], None]]:
+        """Gives a function of a first row and its scores. It writes while the next are made."""
+        parquet, schema = require("pyarrow.parquet", "parquet"), self._schema
+        labels = schema.names[:-1]
+        # Computed floats barely compress, and trying takes longer than computing them.
+        settings = {"compression": dict.fromkeys(labels, "snappy"), "write_statistics": labels}
+        with (
+            replacing(place) if place.local else place.open("wb") as file,
+            parquet.ParquetWriter(file, schema, use_dictionary=False, **settings) as writer,
+            ThreadPoolExecutor(1) as behind,
+        ):
+            pending: list[Future[None]] = []
+
+            def write(start: int, scores: np.ndarray) -> None:
+                if pending:
+                    pending.pop().result()
+                pending.append(
+                    behind.submit(lambda: writer.write_table(self._table(start, scores)))
+                )
+
+            yield write
+            pending.pop().result()
+            seal = {"shape": [self.rows.shape[0], len(schema)], "scope": scope}
+            writer.add_key_value_metadata({_SEAL: json.dumps(seal)})
+
+    @cached_property
+    def _schema(self) -> Any:
+        pyarrow = require("pyarrow", "parquet")
+        entry = pyarrow.from_numpy_dtype(score_dtype(self.rows.dtype))
+        fields = [
+            (f"{name}_" if name == SCORES else name, kind) for name, kind in self._types.items()
+        ]
+        fields.append((SCORES, pyarrow.list_(entry, self.n_components)))
+        columns = [name for name, _ in fields]
+        notes = {"version": FORMAT_VERSION, "model_id": self.model_id, "columns": columns}
+        return pyarrow.schema(fields, {NOTES: json.dumps(notes)})
+
+    @cached_property
+    def _types(self) -> dict[str, Any]:
+        """Of the labels that all the rows have."""
+        pyarrow, parts = require("pyarrow", "parquet"), self.rows.parts
+        if not streams_labels(self.rows):
+            return {name: each.type for name, each in self._coordinates(0, 1).items()}
+        names = [
+            name
+            for name in parts[0].source.index
+            if all(name in each.source.index for each in parts)
+        ]
+        columns: list[Any] = [part.source.annotations for part in parts]
+        schemas = [pyarrow.schema([(name, each.types[name]) for name in names]) for each in columns]
+        try:
+            unified = pyarrow.unify_schemas(schemas, promote_options="permissive")
+        except (pyarrow.ArrowTypeError, pyarrow.ArrowInvalid) as error:
+            raise InputError(
+                f"The index columns of {self.rows.name} differ in type from file to file "
+                f"({error}). Write them with one type."
+            ) from None
+        return dict(zip(names, unified.types, strict=True))
+
+    def _table(self, start: int, scores: np.ndarray) -> Any:
+        pyarrow, stop = require("pyarrow", "parquet"), start + len(scores)
+        if streams_labels(self.rows):
+            labels = [self._column(name, start, stop) for name in self._types]
+        else:
+            labels = list(self._coordinates(start, stop).values())
+        vectors = pyarrow.FixedSizeListArray.from_arrays(scores.ravel(), self.n_components)
+        return pyarrow.Table.from_arrays([*labels, vectors], schema=self._schema)
+
+    def _column(self, name: str, start: int, stop: int) -> Any:
+        chunks = []
+        for part in self.rows.take([(start, stop)]).parts:
+            columns: Any = part.source.annotations
+            chunks += (
+                columns.as_arrow(name, slice(part.start, part.stop)).cast(self._types[name]).chunks
             )
-            for name, each in samples.coords.items()
-            if each.dims
-        }
-    pyarrow = require("pyarrow", "parquet")
-    indexes = [part.source.index for part in rows.parts]
-    names = [name for name in indexes[0] if all(name in index for index in indexes)]
-    tables = []
-    for part in rows.take([(start, stop)]).parts:
-        columns, span = part.source.annotations, slice(part.start, part.stop)
-        assert isinstance(columns, ParquetColumns)
-        tables.append(pyarrow.table({name: columns.as_arrow(name, span) for name in names}))
-    return dict(zip(names, joined(tables, tables[0].schema, rows).columns, strict=True))
+        return require("pyarrow", "parquet").chunked_array(chunks, self._types[name])
 
-
-def joined(tables: Sequence[Any], schema: Any, rows: Rows) -> Any:
-    """In the types of the first file, as far as those hold the values."""
-    try:
-        return require("pyarrow", "parquet").concat_tables([each.cast(schema) for each in tables])
-    except (ValueError, NotImplementedError) as error:
-        raise InputError(
-            f"The index columns of {rows.name} differ in type from file to file ({error}). "
-            "Write them with one type."
-        ) from None
+    def _coordinates(self, start: int, stop: int) -> dict[str, Any]:
+        samples, found = self.rows.samples, {}
+        places = np.unravel_index(np.arange(start, stop), samples.shape)
+        for name, labels in samples.coords.items():
+            if labels.dims:
+                own = tuple(places[samples.dims.index(dim)] for dim in labels.dims)
+                found[name] = _as_arrow(replace(labels, dims=("row",), values=labels.values[own]))
+        return found
 
 
 def _as_arrow(labels: Coordinate) -> Any:
@@ -85,30 +155,3 @@ def _as_arrow(labels: Coordinate) -> Any:
         return pyarrow.array(labels.texts())
     unit = np.datetime_data(times.dtype)[0]
     return pyarrow.array(times, pyarrow.timestamp(unit, labels.attrs.get("time_zone")))
-
-
-def table_of(labels: Mapping[str, Any], scores: np.ndarray) -> Any:
-    pyarrow = require("pyarrow", "parquet")
-    vectors = pyarrow.FixedSizeListArray.from_arrays(scores.ravel(), scores.shape[1])
-    columns = {f"{name}_" if name == SCORES else name: each for name, each in labels.items()}
-    return pyarrow.table(columns | {SCORES: vectors})
-
-
-@contextmanager
-def writing(place: Location, schema: Any, notes: Mapping[str, Any]) -> Iterator[Any]:
-    """A ParquetWriter. In an object store too, what it is given does not stay in memory."""
-    parquet = require("pyarrow.parquet", "parquet")
-    content = {"version": FORMAT_VERSION, "columns": schema.names, **notes}
-    labels = schema.names[:-1]
-    with (
-        replacing(place) if place.local else place.open("wb") as file,
-        # Computed floats barely compress, and trying takes longer than computing them.
-        parquet.ParquetWriter(
-            file,
-            schema.with_metadata({NOTES: json.dumps(content)}),
-            compression=dict.fromkeys(labels, "snappy"),
-            use_dictionary=False,
-            write_statistics=labels,
-        ) as writer,
-    ):
-        yield writer

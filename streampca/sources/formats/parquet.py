@@ -94,16 +94,13 @@ class ParquetColumns:
 
     files: Files
     stored: dict[str, str | range]  # Each one's name in the file. pandas stores no plain range.
+    types: dict[str, Any]  # Arrow's. A category has that of its values.
 
     def names(self, axis: int) -> list[str]:
         return [] if axis else list(self.stored)
 
     def read(self, name: str, axis: int) -> Coordinate:
-        from pyarrow import types
-
         column = self.as_arrow(name, slice(0, sys.maxsize))
-        if types.is_dictionary(column.type):
-            column = column.cast(column.type.value_type)
         return labels_of(
             "row", column.to_numpy(), bool(getattr(column.type, "tz", "")), column.to_pylist
         )
@@ -119,7 +116,8 @@ class ParquetColumns:
         with held, reading(self.files.versions[0][0].name), _opened(self.files) as file:
             batches = _batches(file, [stored], rows, _BATCH_LABELS)
             kind = file.schema_arrow.field(stored).type
-            return pyarrow.chunked_array([batch.column(0) for _, batch in batches], kind)
+            column = pyarrow.chunked_array([batch.column(0) for _, batch in batches], kind)
+        return column.cast(self.types[name])
 
 
 def _batches(file: Any, names: list[str], rows: slice, size: int) -> Iterator[tuple[int, Any]]:
@@ -185,7 +183,9 @@ def open_parquet(location: Location, variable: str | None, files: Files) -> Sour
         name=location.name,
         chunk_bytes=2**26 + pages + _FOOTER_GROWTH * footer,
         model_id=notes.get("model_id"),
-        annotations=ParquetColumns(files, stored),
+        annotations=ParquetColumns(
+            files, stored, {key: _plain_type(schema, at) for key, at in stored.items()}
+        ),
         own_index=labelling,
         location=location,
         variable=variable,
@@ -230,10 +230,21 @@ def _index_of(schema: Any, n_rows: int) -> tuple[dict[str, str | range], tuple[s
     return index, () if any(counts) else tuple(names)
 
 
+def _plain_type(schema: Any, stored: str | range) -> Any:
+    import pyarrow
+
+    kind = (
+        pyarrow.int64()
+        if isinstance(stored, range)
+        else schema.field(schema.get_all_field_indices(stored)[0]).type
+    )
+    return kind.value_type if pyarrow.types.is_dictionary(kind) else kind
+
+
 def _is_time(schema: Any, name: str) -> bool:
     from pyarrow import types
 
-    kind = schema.types[schema.names.index(name)]
+    kind = _plain_type(schema, name)
     return types.is_timestamp(kind) or types.is_date(kind)
 
 
