@@ -162,6 +162,11 @@ def test_a_model_goes_on_elsewhere_and_opens_without_the_library(tmp_path, name)
     assert_agrees(IncrementalPCA(3).fit(x[200:]).merge(loaded), batch_pca(x))
 
 
+def test_wide_data_on_a_device_can_be_fitted_on_the_cpu():
+    x = sample(40, 30_000)
+    assert_agrees(IncrementalPCA(3, device="cpu").fit(device(STRICT).put(x)), batch_pca(x))
+
+
 def with_room(monkeypatch, size):
     monkeypatch.setattr(machine, "room_on", lambda _: size)
 
@@ -220,6 +225,8 @@ def test_nothing_falls_back_to_the_cpu_in_silence(cli):
         IncrementalPCA(2, device=type(STRICT)("no_float64")).fit(x)
     with pytest.raises(InputError, match="is sparse"):
         IncrementalPCA(2, device=STRICT).fit(sparse.csr_array(x))
+    with pytest.raises(InputError, match="only on the CPU"):
+        IncrementalPCA(2, missing="estimate").fit(x).set_params(device=STRICT).transform(x)
     with pytest.raises(InputError, match="only on the CPU"):
         IncrementalPCA(2, missing="estimate").fit(device(STRICT).put(x))
     assert_agrees(

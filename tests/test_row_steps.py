@@ -139,7 +139,7 @@ def test_weights_go_by_column_name():
     assert_agrees(pca, batch_pca(x, feature_weights=[1, 1, 3]))
 
 
-@pytest.mark.parametrize("dtype, code", [("i1", -1), ("f4", -999.9), ("f8", 1e20)])
+@pytest.mark.parametrize("dtype, code", [("i1", -1), ("f2", -9999), ("f4", -999.9), ("f8", 1e20)])
 def test_a_code_is_the_same_as_nan(cli, dtype, code):
     x = counts().astype(dtype)
     x[::9, 3] = code

@@ -6,9 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from streampca.core.devices import (
-    is_tensor,
-)
+from streampca.core.devices import is_tensor
 
 #: A 2-D array of any real dtype, NumPy's or on a device, or a canonical SciPy CSR array.
 #: It is never written to.

@@ -6,9 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from streampca.core.devices import (
-    to_host,
-)
+from streampca.core.devices import to_host
 from streampca.core.model import Model, spread
 from streampca.core.options import Options
 from streampca.core.summary import Summary

@@ -20,6 +20,8 @@ import numpy as np
 #: An array of NumPy's, or of one of the other libraries.
 Array = Any
 
+# A smaller array is copied to a GPU before pinned memory for it could be found.
+_PINNED_BYTES = 2**22
 # array_api_strict has mock devices, on which anything outside the standard fails.
 _NAMESPACES = {
     "torch": "array_api_compat.torch",
@@ -31,7 +33,7 @@ _NAMESPACES = {
 @dataclass(frozen=True)
 class Device:
     library: str
-    handle: Any = None  # The library's own. CuPy works on its current device.
+    handle: Any = None  # The library's own. CuPy is held to the first GPU.
 
     def __str__(self) -> str:
         return self.library if self.handle is None else str(self.handle)
@@ -52,11 +54,17 @@ class Device:
             return values
         if self.library != "torch":
             return self.xp.asarray(values, device=self.handle)
-        # torch takes no negative strides, and warns of memory that is read-only.
-        is_usable = values.flags.writeable and min(values.strides, default=0) >= 0
+        return self._as_torch(values)
+
+    def _as_torch(self, values: np.ndarray) -> Array:
+        # torch warns of memory that is read-only, and would pin all that a strided view spans.
+        is_forward = min(values.strides, default=0) >= 0
+        is_usable = values.flags.writeable and values.flags.forc and is_forward
         tensor = sys.modules["torch"].from_numpy(values if is_usable else values.copy("K"))
-        if self.handle.type == "cuda" and values.nbytes > _WORTH_PINNING:
-            # From pinned memory the copy runs at the speed of the bus, while this thread goes on.
+        if self.handle.type == "mps" and values.dtype == np.float64:  # Results, for its tensors.
+            tensor = tensor.float()
+        if self.handle.type == "cuda" and values.nbytes > _PINNED_BYTES and not tensor.is_pinned():
+            # Pinned memory is sent at the speed of the bus, while this thread goes on.
             return tensor.pin_memory().to(self.handle, non_blocking=True)
         return tensor.to(self.handle)
 
@@ -69,7 +77,6 @@ class Device:
 
 
 HOST = Device("numpy")
-_WORTH_PINNING = 2**22
 
 
 @cache
@@ -139,8 +146,7 @@ def take(values: Array, chosen: np.ndarray, axis: int) -> Array:
     return namespace(values).take(values, like(indices, values), axis=axis)
 
 
-def squares(matrix: Array, axis: int) -> np.ndarray:
-    """Their sum along an axis."""
+def sums_of_squares(matrix: Array, axis: int) -> np.ndarray:
     if isinstance(matrix, np.ndarray):  # Without a temporary array.
         return np.einsum("ij,ij->i" if axis else "ij,ij->j", matrix, matrix)
     return to_host(namespace(matrix).sum(matrix * matrix, axis=axis))

@@ -9,12 +9,7 @@ import numpy as np
 
 from streampca.core import kernels, linalg
 from streampca.core.blocks import rows_in
-from streampca.core.devices import (
-    Array,
-    like,
-    take,
-    to_host,
-)
+from streampca.core.devices import Array, like, take, to_host
 from streampca.core.form import Form, Spectrum, Wanted
 
 # Under this many rows, an SVD costs too little to be worth avoiding.

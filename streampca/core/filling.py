@@ -8,13 +8,7 @@ import numpy as np
 
 from streampca.core import kernels, threads
 from streampca.core.blocks import Block, rows_in, rows_worth_a_piece, tile_rows
-from streampca.core.devices import (
-    Array,
-    cast,
-    like,
-    namespace,
-    to_host,
-)
+from streampca.core.devices import Array, cast, like, namespace, to_host
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,7 @@ from typing import Self
 
 import numpy as np
 
-from streampca.core.devices import (
-    Array,
-    PickledOnHost,
-)
+from streampca.core.devices import Array, PickledOnHost
 
 
 @dataclass(frozen=True)

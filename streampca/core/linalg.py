@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from importlib import import_module
 
 import numpy as np
 
@@ -15,11 +17,13 @@ from streampca.core.devices import (
     is_tensor,
     like,
     namespace,
-    squares,
+    sums_of_squares,
     take,
     to_host,
 )
 from streampca.core.threads import one_blas_thread
+
+log = logging.getLogger("streampca")
 
 EPS = float(np.finfo(np.float64).eps)
 #: LAPACK's eigenvalues are off by at most this share of the largest.
@@ -41,28 +45,54 @@ _PANEL, _QR_PANEL, _WORK_SPACE = 64, 32, 4160
 _NEARLY_ORTHOGONAL = 1.5
 
 
-def eigh(matrix: Array) -> tuple[np.ndarray, Array]:
-    """As NumPy's. LAPACK's fast drivers can fail on many equal values; its slow ones do not."""
+@contextmanager
+def _failing_as_numpy(matrix: Array) -> Iterator[None]:
+    """CuPy ignores a decomposition that fails unless it is told not to. torch has its own error."""
+    is_cupy = device_of(matrix).library == "cupy"
     try:
-        values, vectors = namespace(matrix).linalg.eigh(matrix)
+        with import_module("cupyx").errstate(linalg="raise") if is_cupy else nullcontext():
+            yield
+    except RuntimeError as error:
+        if type(error).__name__.endswith("LinAlgError"):
+            raise np.linalg.LinAlgError(str(error)) from error
+        raise
+
+
+def eigh(matrix: Array) -> tuple[np.ndarray, Array]:
+    """As NumPy's. Fast drivers can fail on many equal values; LAPACK's slow ones do not."""
+    try:
+        with _failing_as_numpy(matrix):
+            values, vectors = namespace(matrix).linalg.eigh(matrix)
         return to_host(values), vectors
     except np.linalg.LinAlgError:
         import scipy.linalg
 
+        _say_if_on_host(matrix)
         values, vectors = scipy.linalg.eigh(to_host(matrix), driver="ev")
         return values, like(vectors, matrix)
 
 
 def svd(matrix: Array) -> tuple[Array, np.ndarray, Array]:
     """The thin SVD, with the same fallback."""
+    # On CUDA, torch's default driver is too rough for the steep spectra that come here.
+    driver = {"driver": "gesvd"} if getattr(matrix, "is_cuda", False) else {}
     try:
-        left, values, right = namespace(matrix).linalg.svd(matrix, full_matrices=False)
+        with _failing_as_numpy(matrix):
+            left, values, right = namespace(matrix).linalg.svd(
+                matrix, full_matrices=False, **driver
+            )
         return left, to_host(values), right
     except np.linalg.LinAlgError:
         import scipy.linalg
 
+        _say_if_on_host(matrix)
         left, values, right = scipy.linalg.svd(to_host(matrix), False, lapack_driver="gesvd")
         return like(left, matrix), values, like(right, matrix)
+
+
+def _say_if_on_host(matrix: Array) -> None:
+    if is_tensor(matrix):
+        log.warning("A decomposition did not converge on the device, so the CPU does it again.")
 
 
 def eigen(matrix: Array, count: Callable[[np.ndarray], int]) -> tuple[np.ndarray, Array]:
@@ -131,17 +161,17 @@ def scaled(matrix: Array, of_rows: np.ndarray, of_columns: np.ndarray) -> Array:
 
 
 def is_positive_definite(matrix: Array, plus_diagonal: np.ndarray) -> bool:
-    """Cholesky's method succeeds only then. Libraries raise errors of their own, or give NaN."""
+    """Cholesky's method succeeds only then."""
     xp = namespace(matrix)
     shifted = xp.eye(matrix.shape[0], dtype=matrix.dtype, device=device_of(matrix).handle)
     shifted *= like(plus_diagonal, matrix)
     shifted += matrix
     try:
-        return bool(np.isfinite(diagonal(xp.linalg.cholesky(shifted))).all())
-    except Exception as error:
-        if type(error).__name__.endswith("LinAlgError"):
-            return False
-        raise
+        with _failing_as_numpy(matrix):
+            xp.linalg.cholesky(shifted)
+    except np.linalg.LinAlgError:
+        return False
+    return True
 
 
 def triangle(rows: Array) -> Array:
@@ -183,7 +213,7 @@ def row_spectrum(
 
 def orthonormal(rows: Array) -> Array:
     """Gram-Schmidt in effect: row i stays in the span of rows 0 to i, and null rows are made up."""
-    norms = np.sqrt(squares(rows, axis=1))[:, None]
+    norms = np.sqrt(sums_of_squares(rows, axis=1))[:, None]
     if norms.all():
         rows = rows / like(norms, rows)
         gram = to_host(rows @ rows.T)

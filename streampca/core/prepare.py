@@ -17,9 +17,7 @@ import numpy as np
 
 from streampca.core import kernels, preprocessing
 from streampca.core.blocks import Block
-from streampca.core.devices import (
-    dtype_of,
-)
+from streampca.core.devices import dtype_of
 from streampca.core.filling import Filler
 from streampca.core.options import Options
 from streampca.core.steps import count_on_whole_rows

@@ -9,10 +9,7 @@ import numpy as np
 
 from streampca.core import kernels
 from streampca.core.blocks import Block, is_sparse
-from streampca.core.devices import (
-    namespace,
-    to_host,
-)
+from streampca.core.devices import dtype_of, namespace, to_host
 from streampca.errors import InputError
 
 _ROUNDING = 2 * float(np.finfo(np.float32).eps)
@@ -29,10 +26,11 @@ def without_codes(block: Block, codes: tuple[float, ...]) -> Block:
             "`missing_values=0` would make nearly all of a sparse matrix missing. If that is "
             "meant, give the data as a dense array."
         )
+    is_half = dtype_of(block) == np.float16
     block = kernels.of(block).float_copy(block)
     values = kernels.of(block).stored_values(block)
     with np.errstate(over="ignore"):
-        for code in map(float, codes):
+        for code in np.array(codes, np.float16 if is_half else np.float64).tolist():
             # Unless it is an integer, it may have been rounded to float32, or unpacked.
             slack = 0 if code.is_integer() and abs(code) < 2**63 else _ROUNDING * abs(code)
             values[(values >= code - slack) & (values <= code + slack)] = np.nan

@@ -9,12 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from streampca.core.devices import (
-    HOST,
-    Array,
-    Device,
-    to_host,
-)
+from streampca.core.devices import HOST, Array, Device, to_host
 
 if TYPE_CHECKING:
     from streampca.core.model import Model

@@ -7,12 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from streampca.core import linalg
-from streampca.core.devices import (
-    Array,
-    namespace,
-    take,
-    to_host,
-)
+from streampca.core.devices import Array, namespace, take, to_host
 from streampca.core.factor import Factor
 from streampca.core.form import Form, Spectrum, Wanted
 from streampca.core.leading import leading_eigenpairs

@@ -13,10 +13,7 @@ import numpy as np
 
 from streampca.core import kernels
 from streampca.core.blocks import GOLDEN, Block
-from streampca.core.devices import (
-    dtype_of,
-    to_host,
-)
+from streampca.core.devices import dtype_of, to_host
 from streampca.core.form import Form
 
 #: How far a BLAS product may be off, as a share of its diagonal. Rounding is worst for columns

@@ -11,12 +11,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from streampca.core import accuracy, linalg
-from streampca.core.devices import (
-    Array,
-    PickledOnHost,
-    like,
-    to_host,
-)
+from streampca.core.devices import Array, PickledOnHost, like, to_host
 from streampca.core.options import Options
 from streampca.core.scatter import Scatter
 from streampca.core.shifting import ROUNDING

@@ -9,9 +9,7 @@ import numpy as np
 
 from streampca.core import kernels, prepare, threads
 from streampca.core.blocks import Block, fits_float32, rows_in
-from streampca.core.devices import (
-    dtype_of,
-)
+from streampca.core.devices import dtype_of
 from streampca.core.filling import Filler, Fills
 from streampca.core.options import Options
 from streampca.core.pairs import Pairs

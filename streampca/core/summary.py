@@ -7,9 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from streampca.core import prepare
-from streampca.core.devices import (
-    to_host,
-)
+from streampca.core.devices import to_host
 from streampca.core.filling import Fills, Observed
 from streampca.core.form import Form
 from streampca.core.options import Options

@@ -15,7 +15,7 @@ import numpy as np
 from streampca.core import prepare, solvers, transposed
 from streampca.core.accuracy import scale_errors, within_tolerance
 from streampca.core.blocks import Block, rows_in
-from streampca.core.devices import HOST, Device
+from streampca.core.devices import Device
 from streampca.core.filling import Filler, Observed
 from streampca.core.form import Spectrum
 from streampca.core.imputing import Imputer
@@ -201,9 +201,7 @@ class _Passes:
 
     @property
     def device(self) -> Device:
-        """A cluster's client may have none, so there the state is on its host."""
-        machine = self.runner.machine
-        return machine.device if machine.has_device and machine.shares_memory else HOST
+        return self.runner.machine.own_device
 
     @property
     def all_weights(self) -> np.ndarray:
@@ -299,7 +297,7 @@ def _solve_transposed(passes: _Passes, solver: solvers.Solver) -> Solution:
         check_components(len(left.vectors), plan.problem.n_rows, options, passes.runner.machine)
         vectors = transposed.left_vectors(left, inner.tolerance(solution.summary.fits_float32)[0])
         chunk = partial(transposed.load, sample_weights=weights, options=options, left=vectors)
-        reduction = Reduction("components", chunk, transposed.Columns.merge)
+        reduction = Reduction("components", chunk, transposed.Columns.merge, on_device=True)
         columns = passes.runner.reduce(reduction, plan.partition, plan.keep)
         left_out = transposed.rows_left_out(columns, weights, options)
         if not left_out.any():

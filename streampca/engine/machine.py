@@ -16,7 +16,7 @@ from typing import Any
 
 from streampca.core.devices import HOST, Device
 from streampca.core.threads import one_blas_thread
-from streampca.engine.choosing_device import device_named, room_on
+from streampca.engine.choosing_device import device_named, room_for_a_task, room_on
 from streampca.engine.in_order import run_in_order
 from streampca.errors import InputError, require
 from streampca.sources.rows import Rows
@@ -44,7 +44,7 @@ class Machine:
     threads: int  # Tasks that can run at once.
     task_budget: int | None = None  # Bytes for each task, if tasks run in other processes.
     get: Any = None  # The scheduler, if it is not our own pool of threads.
-    # The `device` option, which each process resolves for itself. None: where the data is.
+    # A `Device`; on a cluster the option as given, for each worker to resolve. None: the data's.
     device: Any = None
     device_room: int | None = None  # Bytes there, unless that is the host's memory too.
 
@@ -107,14 +107,18 @@ class Machine:
             return self
         client: Any = getattr(self.get, "__self__", None)
         if hasattr(client, "scheduler_info"):
-            rooms = client.run(room_on, device).values()
-            return replace(self, device=device, device_room=min(filter(None, rooms), default=None))
+            return replace(self, device=device, device_room=room_for_a_task(client, device))
         device = device_named(device)
         return replace(self, device=device, device_room=room_on(device))
 
     @property
     def has_device(self) -> bool:
         return self.device not in (None, "cpu", HOST)
+
+    @property
+    def own_device(self) -> Device:
+        """That of this process. A cluster's client may have none, so there it is the host."""
+        return self.device if self.has_device and self.shares_memory else HOST
 
     @property
     def placing(self) -> Callable[[], Device] | None:
@@ -151,8 +155,9 @@ class Resources:
         return Machine.local(self.memory).on(self.device)
 
     @property
-    def placing(self) -> Callable[[], Device] | None:
-        return Machine(0, 1, device=self.device).placing
+    def unchecked(self) -> Machine:
+        """With the device not looked for yet, since only a cluster's workers may have it."""
+        return Machine(_budget(self.memory), 1, device=self.device)
 
     def machine_for(self, rows: Rows, wait: bool = True) -> Machine:
         if rows.resident:

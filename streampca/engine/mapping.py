@@ -47,7 +47,7 @@ def map_rows(rows: Rows, scorer: Scorer, method: PerRow, machine: Machine) -> An
     )
     if rows.resident:
         device, xp = rows.device, rows.device.xp
-        dtype = getattr(xp, empty.dtype.name)
+        dtype = device.put(empty).dtype
         result = xp.empty((rows.shape[0], *tail), dtype=dtype, device=device.handle)
 
         def write(span: tuple[int, int]) -> None:

@@ -8,7 +8,6 @@ from __future__ import annotations
 import math
 from bisect import bisect_right
 from dataclasses import dataclass, field, replace
-from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -179,14 +178,49 @@ class _TaskMemory:
         return bisect_right(range(1, most), size, key=self.bytes_for)
 
 
-def _on_device(rows: Rows, needs: Needs, lines: int) -> int:
-    """A task's bytes: its block, and in float64 a tile or an output with one temporary."""
-    line = rows.shape[1] * (rows.dtype.itemsize + 2 * FLOAT64_BYTES) + 2 * needs.output
-    return needs.result + needs.scratch + lines * line
+@dataclass(frozen=True)
+class _DeviceMemory:
+    """The same on a device with `room` bytes of its own. Without such a device it sets no limit."""
+
+    rows: Rows
+    needs: Needs
+    room: int | None
+
+    def _task(self, lines: int) -> int:
+        """Its block, and in float64 a tile or an output with one temporary."""
+        rows, needs = self.rows, self.needs
+        line = rows.shape[1] * (rows.dtype.itemsize + 2 * FLOAT64_BYTES) + 2 * needs.output
+        return needs.result + needs.scratch + lines * line
+
+    def _held(self, levels: int) -> int:
+        """Between tasks: two results that wait for their merge, and more for a deeper tree."""
+        return self.needs.shared + (1 + max(levels, 1)) * self.needs.result
+
+    def lines_within(self, most: int) -> int:
+        if self.room is None:
+            return most
+        return bisect_right(range(1, most + 1), self.room - self._held(_FEW_LEVELS), key=self._task)
+
+    def levels_within(self, most: int, lines: int) -> int:
+        if self.room is None:
+            return most
+        spare = self.room - self._held(0) - TASKS_FIRST * self._task(lines)
+        return min(most, max(spare // max(self.needs.result, 1), _FEW_LEVELS))
+
+    def workers_within(self, most: int, lines: int, levels: int) -> int:
+        if self.room is None:
+            return most
+        return max(min(most, (self.room - self._held(levels)) // self._task(lines)), 1)
+
+    def peak(self, workers: int, lines: int, levels: int) -> int:
+        if self.room is None:
+            return 0
+        return self._held(levels) + max(workers * self._task(lines), self.needs.after)
 
 
 def divide(rows: Rows, machine: Machine, side: int, needs: Needs) -> Partition:
     edges, task = rows.edges(side), _TaskMemory(rows, side, needs)
+    device = _DeviceMemory(rows, needs, machine.device_room)
     n_lines, chunk_lines = int(edges[-1]), int((edges[1:] - edges[:-1]).max())
     held = BASE_BYTES + needs.shared + 2 * needs.result  # Two results wait for their merge.
     is_here = machine.shares_memory
@@ -201,12 +235,7 @@ def divide(rows: Rows, machine: Machine, side: int, needs: Needs) -> Partition:
     fewest = max(min(chunk_lines, _THINNEST_SLICE), chunk_lines // _MOST_SLICES)
     if rows.is_lazy and not is_here:
         fewest = chunk_lines
-    most = task.lines_in(free)
-    held_on_device = needs.shared + (2 + _FEW_LEVELS) * needs.result
-    if machine.device_room is not None:
-        on_device = partial(_on_device, rows, needs)
-        most = bisect_right(range(1, most + 1), machine.device_room - held_on_device, key=on_device)
-    most = max(most, fewest)
+    most = max(device.lines_within(task.lines_in(free)), fewest)
     in_graph = rows.is_lazy and chunk_lines <= most
     most = min(most, max(_BLOCK_RANGE * BLOCK_BYTES // max(needs.output, 1), 1))
 
@@ -215,10 +244,9 @@ def divide(rows: Rows, machine: Machine, side: int, needs: Needs) -> Partition:
     widened = max(line, needs.output, 4 * line / rows.dtype.itemsize)
     block_bytes = min(max(n_lines * widened, 2 * BLOCK_BYTES) / _BLOCK_RANGE, BLOCK_BYTES)
     worthwhile = min(needs.worthwhile_rows, _BLOCK_RANGE * BLOCK_BYTES / line)
-    if machine.has_device:
-        worthwhile = max(
-            worthwhile, min(DEVICE_TILE_VALUES / rows.shape[1], n_lines / _BLOCK_RANGE)
-        )
+    if machine.has_device:  # Larger blocks, as long as there are some for each thread to decode.
+        share = n_lines if rows.resident else n_lines / _BLOCK_RANGE
+        worthwhile = max(worthwhile, min(DEVICE_TILE_VALUES / rows.shape[1], share))
     target = min(max(block_bytes / widened, worthwhile, _FEWEST_LINES), most / TASKS_FIRST)
     # Joining chunks must not cost the room for other tasks.
     cuts = _cuts(edges, max(int(target), 1), min(max(most // TASKS_FIRST, chunk_lines), most))
@@ -229,30 +257,21 @@ def divide(rows: Rows, machine: Machine, side: int, needs: Needs) -> Partition:
     # Beyond a few levels, room for several tasks at once comes first.
     alone, shared = ((free - count * each) / 2 / max(needs.result, 1) for count in (1, TASKS_FIRST))
     levels = int(min(max(min(alone, _FEW_LEVELS), shared, 1), math.log2(MAX_TASKS)))
-    if machine.device_room is not None:
-        spare_levels = (machine.device_room - held_on_device) // 4 // max(needs.result, 1)
-        levels = min(levels, _FEW_LEVELS + max(spare_levels, 0))
+    levels = device.levels_within(levels, longest)
     tasks = n_blocks if in_graph else min(n_blocks, 2**levels)
-    tree = needs.result * max(min(levels, math.ceil(math.log2(tasks))) - 1, 0)
+    levels = min(levels, math.ceil(math.log2(tasks)))
+    tree = needs.result * max(levels - 1, 0)
 
     # How many run at once, and how many threads each gets of those that would be idle.
     workers, threads, running = min(machine.threads, tasks), 1, 0
-    device_peak = 0
-    if machine.device_room is not None:
-        each_on_device = _on_device(rows, needs, longest)
-        held_on_device = needs.shared + 2 * needs.result + tree
-        if is_here:
-            workers = max(min(workers, (machine.device_room - held_on_device) // each_on_device), 1)
-        device_peak = held_on_device + max(
-            (workers if is_here else 1) * each_on_device, needs.after
-        )
     if is_here:
         workers = max(min(workers, (free - tree) // each), 1)
+        workers = device.workers_within(workers, longest, levels)
         per_thread = 2 * needs.result + needs.scratch + rows.chunk_bytes + 4 * BLOCK_BYTES
         affordable = max((free - tree) // workers - each, 0) // per_thread
         useful = int(longest * widened) // _BYTES_PER_THREAD
         threads = min(machine.threads // workers, 1 + affordable, 1 + useful)
-        threads = 1 if machine.device_room is not None else threads
+        threads = 1 if device.room is not None else threads
         running = workers * (each + (threads - 1) * per_thread)
 
     # Of what is left, half may wait to be decoded. As much may wait to be written.
@@ -280,7 +299,7 @@ def divide(rows: Rows, machine: Machine, side: int, needs: Needs) -> Partition:
         needed=needed,
         advised=decoding_once if decoding_once <= _ADVISED_WITHIN * needed else needed,
         lacking=0 if is_here else task.bytes_for(fewest) - free,
-        device_peak=device_peak,
+        device_peak=device.peak(workers if is_here else 1, longest, levels),
         device_room=machine.device_room or 0,
     )
 

@@ -171,7 +171,8 @@ def _plan(
     if options.missing == "estimate" and not _goes_by_pairs(attempt, problem):
         passes = 1 + _FITS_TO_REFILL * passes
     data_bytes = int(line_bytes(rows, ROWS) * rows.shape[0])
-    can_keep = machine.shares_memory and not rows.resident and passes > 2
+    is_there = rows.resident and rows.device == machine.own_device
+    can_keep = machine.shares_memory and not is_there and passes > 2
     if machine.device_room is None:
         keep = can_keep and data_bytes <= (machine.budget - partition.peak) // 2
         partition = replace(partition, peak=partition.peak + keep * data_bytes)

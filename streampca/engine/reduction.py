@@ -282,9 +282,9 @@ class Runner:
         spans = list(_subtrees(0, partition.tasks, goal))
         fresh = [span for span in spans if span not in done]
         roots = [add(*span) for span in fresh]
+        self.machine.own_device.wait()  # The caller and the threads may use other CUDA streams.
         results = self.machine.compute(graph, roots, partition.workers, not partition.in_graph)
-        if self.machine.has_device and self.machine.shares_memory:
-            self.machine.device.wait()  # The caller may go on in another CUDA stream.
+        self.machine.own_device.wait()
         graph.clear()  # `add` refers to itself, so it would hold the results until a collection.
         values = done | dict(zip(fresh, results, strict=True))
         return {span: values[span] for span in spans}

@@ -70,7 +70,7 @@ class Checker:
         only = replace(part, start=stretch.start, stop=stretch.stop, positions=None, like=checksum)
         if stretch.listing == record.UNLISTED:
             # If workers have met other time stamps than we have, then ours are the ones that count.
-            return _read_content(only, self.machine.here)
+            return _read_content(only, replace(self.machine, device=None, device_room=None).here)
         if self._remembered is None:
             self._remembered = (self.memory and self.memory.load("contents")) or {}
         kind = checksum and (checksum.order, checksum.dtype)

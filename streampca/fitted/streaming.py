@@ -100,7 +100,9 @@ class Streaming:
     @property
     def scorer(self) -> Scorer:
         if self._scorer is None:
-            self._scorer = Scorer(self.solved.model, self.solved.options, self.resources.placing)
+            machine = self.resources.unchecked
+            check_device(self.base.options, machine)
+            self._scorer = Scorer(self.solved.model, self.solved.options, machine.placing)
         return self._scorer
 
     def bound(self, options: Options) -> Options:

@@ -45,13 +45,13 @@ def apply(state: Streaming, data: Any, method: PerRow) -> Any:
         return _like_input(result, rows)
     source, axes = rows.parts[0].source, rows.parts[0].axes[0]
     dims = [source.dims[axis] for axis in axes] if source.dims else []
-    like = data
+    labelled_as = data
     if dims and dims[0] not in data.dims:  # It is one sample, and its labels get that axis.
         own = [name for name, labels in rows.samples.coords.items() if labels.dims]
         labels = {name: (dims[0], data[name].values[None]) for name in own}
-        like = data.drop_vars(own).expand_dims(dims[0]).assign_coords(labels)
+        labelled_as = data.drop_vars(own).expand_dims(dims[0]).assign_coords(labels)
     return _labelled(
-        result, like, dims, *[_components(result.shape[-1])] * (result.ndim - len(dims))
+        result, labelled_as, dims, *[_components(result.shape[-1])] * (result.ndim - len(dims))
     )
 
 
@@ -78,7 +78,7 @@ def reconstruct(state: Streaming, scores: Any, components: Any = None) -> Any:
     if hasattr(scores, "iloc") and set(getattr(scores, "columns", ())) == set(_names(k)):
         scores = scores[_names(k)]
     plain = type(scores) is np.ndarray and scores.shape[1:] == (k,) and scores.dtype.kind == "f"
-    if plain:
+    if plain and state.resources.device is None:
         small = len(scores) * features.size <= _SMALL
         with allowing(1 if small else state.resources.local.threads):
             flat = function(scores)
@@ -89,29 +89,29 @@ def reconstruct(state: Streaming, scores: Any, components: Any = None) -> Any:
         machine = state.resources.machine_for(rows, wait=False)
         flat = _like_input(map_rows(rows, scorer, Scorer.reconstruct, machine), rows)
 
-    like = scores if _is_xarray(scores) else None
-    if like is not None:
-        dims = like.dims[:-1]
+    labelled_as = scores if _is_xarray(scores) else None
+    if labelled_as is not None:
+        dims = labelled_as.dims[:-1]
     elif len(fit.layout.sample_dims) == flat.ndim - 1:
         dims = fit.layout.sample_dims
     else:
         dims = [f"row_{axis}" if axis else "row" for axis in range(flat.ndim - 1)]
     if features.members:
-        return _on_grids(to_host(flat), like, dims, fit, with_attrs=True)
+        return _on_grids(to_host(flat), labelled_as, dims, fit, with_attrs=True)
     order = fit.layout.axis_order(flat.ndim - 1)
-    if like is None:
+    if labelled_as is None:
         xp = namespace(flat) if is_tensor(flat) else np
         return xp.permute_dims(xp.reshape(flat, (*flat.shape[:-1], *features.shape)), tuple(order))
-    labelled = _on_grids(flat, like, dims, fit, with_attrs=True)
+    labelled = _on_grids(flat, labelled_as, dims, fit, with_attrs=True)
     return labelled.transpose(*(labelled.dims[axis] for axis in order))
 
 
-def _on_grids(flat: Any, like: Any, dims: Any, fit: Fit, with_attrs: bool) -> Any:
+def _on_grids(flat: Any, labelled_as: Any, dims: Any, fit: Fit, with_attrs: bool) -> Any:
     """Flat features as a DataArray, or for joint variables as a Dataset."""
     arrays = {}
     for name, span, grid in grids_of(fit):
         values = flat[..., span].reshape(*flat.shape[:-1], *grid.shape)
-        arrays[name] = _labelled(values, like, dims, grid)
+        arrays[name] = _labelled(values, labelled_as, dims, grid)
         arrays[name].attrs = attrs_of(grid, fit) if with_attrs else {}
     return arrays[None] if None in arrays else require("xarray", "xarray").Dataset(arrays)
 
@@ -168,10 +168,12 @@ def _components(count: int) -> Axes:
     return Axes((count,), ("component",), {}, True)
 
 
-def _labelled(values: Any, like: Any, dims: Any, *more: Axes) -> Any:
-    """A DataArray with `like`'s coordinates along `dims`, and then some more axes."""
+def _labelled(values: Any, labelled_as: Any, dims: Any, *more: Axes) -> Any:
+    """A DataArray with the coordinates of `labelled_as` along `dims`, and then some more axes."""
     result = as_data_array(values, Axes(values.shape[: len(dims)], tuple(dims), {}, True), *more)
-    if like is None:
+    if labelled_as is None:
         return result
-    others = [name for name, labels in like.coords.items() if not set(labels.dims) <= set(dims)]
-    return result.assign_coords(like.drop_vars(others).coords)
+    others = [
+        name for name, labels in labelled_as.coords.items() if not set(labels.dims) <= set(dims)
+    ]
+    return result.assign_coords(labelled_as.drop_vars(others).coords)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from streampca.core import devices, threads
-from streampca.core.blocks import DEVICE_TILE_VALUES, fits_float32, is_by_column
+from streampca.core.blocks import DEVICE_TILE_VALUES, fits_float32, is_by_column, rows_in
 from streampca.core.devices import Array, cast, dtype_of, is_tensor, like, namespace, to_host
 from streampca.core.kernels import numpy_tiles
 from streampca.core.projection import Projection, Scored
@@ -17,6 +17,7 @@ from streampca.core.projection import Projection, Scored
 SCORING_TILE_VALUES = 2**20
 # Rows in such a tile: enough to repay reading the components, and few enough to stay in cache.
 _FEWEST_SCORING_ROWS, _MOST_SCORING_ROWS = 512, 4096
+_PANEL_ROWS = 512
 _FLOAT16_EXPONENT = 0x7C00
 
 
@@ -118,12 +119,26 @@ def scale_rows(tile: Array, factors: np.ndarray) -> None:
 
 
 def gram(tile: Array) -> Array:
-    return _product(tile.T, tile)
+    if is_tensor(tile):
+        return _gram_by_panels(tile)
+    return np.dot(tile.T, tile)  # `@` would hold the GIL for a result of under 500 values.
 
 
-def _product(left: Array, right: Array) -> Array:
-    # NumPy's `@` would hold the GIL for a result of under 500 values.
-    return np.dot(left, right) if isinstance(left, np.ndarray) else left @ right
+def _gram_by_panels(tile: Array) -> Array:
+    """A device may add up all rows in one running sum, whose rounding grows with their number.
+
+    So it is given short panels, as NumPy's BLAS makes for itself, and as `ROUNDING` assumes.
+    """
+    xp, (n_rows, width) = namespace(tile), tile.shape
+    n_panels = n_rows // _PANEL_ROWS
+    panels = xp.reshape(tile[: n_panels * _PANEL_ROWS, :], (n_panels, _PANEL_ROWS, width))
+    rest = rows_in(tile, slice(n_panels * _PANEL_ROWS, None))
+    total = rest.T @ rest
+    at_once = max(n_rows // width // 4, 1)  # Their products take a quarter of the tile's room.
+    for first in range(0, n_panels, at_once):
+        some = panels[first : min(first + at_once, n_panels), ...]
+        total += xp.sum(xp.matrix_transpose(some) @ some, axis=0)
+    return total
 
 
 def times(tile: Array, narrow: Array) -> Array:
@@ -135,20 +150,25 @@ def times_from_left(tile: Array, narrow: Array) -> Array:
 
 
 def column_sums(tile: Array, factors: np.ndarray | None) -> np.ndarray:
-    """As a product, which BLAS does faster than NumPy sums."""
+    if is_tensor(tile):  # A device sums by a tree, which rounds far less than its product would.
+        weighted = tile if factors is None else tile * like(factors[:, None], tile)
+        return to_host(namespace(tile).sum(weighted, axis=0))
+    # As a product, which BLAS does faster than NumPy sums.
     factors = np.ones(tile.shape[0], dtype_of(tile)) if factors is None else factors
-    return to_host(_product(like(factors, tile), tile))
+    return np.dot(factors, tile)
 
 
 def column_squares(tile: Array) -> np.ndarray:
-    return devices.squares(tile, axis=0).astype(np.float64)
+    return devices.sums_of_squares(tile, axis=0).astype(np.float64)
 
 
 def row_sums(block: Array, power: int) -> np.ndarray:
     xp, sums = namespace(block), np.zeros(block.shape[0])
     for rows, _, tile in _scoring_tiles(block, None, np.float64):
         tile = tile if all_finite(tile) else xp.where(xp.isnan(tile), 0.0, tile)
-        sums[rows] += column_sums(tile.T, None) if power == 1 else devices.squares(tile, axis=1)
+        sums[rows] += (
+            column_sums(tile.T, None) if power == 1 else devices.sums_of_squares(tile, axis=1)
+        )
     return sums
 
 
@@ -171,7 +191,7 @@ def project(block: Array, projection: Projection) -> Array:
 def row_squares(block: Array, projection: Projection) -> np.ndarray:
     squares = np.zeros(block.shape[0])
     for rows, _, z in _fitted_tiles(block, projection):
-        squares[rows] += devices.squares(z, axis=1)
+        squares[rows] += devices.sums_of_squares(z, axis=1)
     return squares
 
 

@@ -12,10 +12,7 @@ import numpy as np
 from streampca.core import kernels, linalg
 from streampca.core.accuracy import within_tolerance
 from streampca.core.blocks import GOLDEN, Block, rows_worth_a_piece, tile_rows
-from streampca.core.devices import (
-    cast,
-    diagonal,
-)
+from streampca.core.devices import cast, diagonal
 from streampca.core.leading import lanczos_pays
 from streampca.core.options import Options
 from streampca.core.scatter import Scatter

@@ -279,7 +279,7 @@ def iterate(
         ritz = ritz.leading(probes)
         k = min(component_count(ritz.values, summary, options), n_live)
         directions = basis.residuals(ritz)  # They are what the basis lacks most.
-        norms = np.sqrt(devices.squares(directions, axis=1))
+        norms = np.sqrt(devices.sums_of_squares(directions, axis=1))
         errors, allowed = ritz.errors(norms), allowed_errors(ritz.values, summary, options)[:k]
         goals = _residual_goals(ritz.values, summary, options)[:k]
         converged = (norms[:k] <= goals) & (errors[:k] <= allowed)

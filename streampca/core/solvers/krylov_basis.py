@@ -8,12 +8,7 @@ import numpy as np
 
 from streampca.core import kernels, linalg
 from streampca.core.blocks import rows_in
-from streampca.core.devices import (
-    Array,
-    Device,
-    squares,
-    to_host,
-)
+from streampca.core.devices import Array, Device, sums_of_squares, to_host
 from streampca.core.shifting import ROUNDING
 
 # Rounds of Cholesky QR. Two nearly always do.
@@ -118,7 +113,7 @@ class Basis:
         """Orthonormal rows that add `wanted` to the basis, in order, and are 0 where not `live`."""
         basis, n_live, put = self._rows, int(live.sum()), self._device.put
         rows = rows_in(wanted, slice(max(n_live - len(self), 1))) * put(live.astype(float))
-        norms = np.sqrt(squares(rows, axis=1))
+        norms = np.sqrt(sums_of_squares(rows, axis=1))
         rows /= put(np.where(norms > 0, norms, 1)[:, None])
         identity = np.eye(len(norms))
         for _ in range(_MOST_ROUNDS):
@@ -127,7 +122,7 @@ class Basis:
             if np.abs(gram - identity).max() < _NEARLY_ORTHONORMAL:
                 return linalg.by_cholesky(rows, gram)
             rows = linalg.by_cholesky(rows, gram + _SHIFT * identity)
-            for dependent in np.flatnonzero(squares(rows, axis=1) < _DEPENDENT).tolist():
+            for dependent in np.flatnonzero(sums_of_squares(rows, axis=1) < _DEPENDENT).tolist():
                 fresh = self._random.standard_normal(len(live)) * live
                 rows[dependent, :] = put(fresh / np.sqrt(max(n_live, 1)))
         return linalg.orthonormal(kernels.join([basis, rows], 0))[len(self) :, :]

@@ -12,10 +12,7 @@ import numpy as np
 
 from streampca.core import kernels, linalg
 from streampca.core.blocks import Block
-from streampca.core.devices import (
-    cast,
-    like,
-)
+from streampca.core.devices import cast, like
 from streampca.core.factor import Factor, unscaled
 from streampca.core.form import Spectrum
 from streampca.core.options import Options

@@ -33,7 +33,9 @@ def as_block(values: Any) -> Block:
     if type(values) is np.ndarray:
         return values
     if is_tensor(values):
-        return to_host(values) if _home_of(values) == HOST else values
+        if _working_device(values) == HOST:
+            return to_host(values)
+        return values.float() if "float8" in str(values.dtype) else values  # Few kernels take it.
     if isinstance(values, np.ma.MaskedArray):
         return np.ma.filled(values.astype(np.result_type(values.dtype, np.float32)), np.nan)
     if not hasattr(values, "tocsr"):
@@ -47,7 +49,7 @@ def as_block(values: Any) -> Block:
     return block
 
 
-def _home_of(tensor: Any) -> Device:
+def _working_device(tensor: Any) -> Device:
     """NumPy can work in the memory of a tensor that is on the CPU, and in float32."""
     return HOST if str(tensor.device) == "cpu" else device_of(tensor)
 
@@ -62,8 +64,13 @@ def _from_tensor(tensor: Any, name: str, **labels: Any) -> ArraySource:
         )
     if str(tensor.device) == "meta":
         raise InputError(f"{name} is on the meta device, and has no values. Give a real tensor.")
+    if getattr(tensor.device, "id", 0):
+        raise InputError(
+            f"{name} is on {tensor.device}. With CuPy, use GPU 0, and choose it with "
+            "CUDA_VISIBLE_DEVICES."
+        )
     tensor = tensor.detach() if hasattr(tensor, "detach") else tensor
-    labels |= {"resident": True, "device": _home_of(tensor), "dtype": dtype_of(tensor)}
+    labels |= {"resident": True, "device": _working_device(tensor), "dtype": dtype_of(tensor)}
     return ArraySource(name=name, array=tensor, shape=tuple(tensor.shape), **labels)
 
 
@@ -111,8 +118,9 @@ def _from_dask(array: Any, name: str, **labels: Any) -> ArraySource:
         name=name,
         array=None,
         lazy=array,
+        device=device_of(meta),
         shape=tuple(array.shape),
-        dtype=meta.dtype,
+        dtype=dtype_of(meta),
         chunks=tuple(np.unique(np.cumsum((0, *sizes))) for sizes in array.chunks),
         chunk_bytes=2 * values * meta.dtype.itemsize,
         density=None if first is None else first.nnz / max(math.prod(first.shape), 1),
