@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Compiling every module of every package would take most of the time. Python does those it needs.
+INSTALL := $(BIN)/pip install -q --no-compile
 
 .PHONY: demo test lint bench
 
@@ -20,10 +22,10 @@ bench: .venv/.peers
 
 .venv/.base: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -e .
+	$(INSTALL) -e .
 	touch $@
 
 # Each of the other stamps stands for the extra of its name.
 .venv/.test .venv/.lint .venv/.peers: .venv/.%: .venv/.base
-	$(BIN)/pip install -q -e '.[$*]'
+	$(INSTALL) -e '.[$*]'
 	touch $@
