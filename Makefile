@@ -8,8 +8,9 @@ INSTALL := $(BIN)/pip install -q --no-compile
 demo: .venv/.base
 	$(BIN)/streampca demo
 
+# Each core has a worker, so the idle threads of a BLAS would only spin in another's way.
 test: .venv/.test
-	$(BIN)/pytest -q -n auto --maxprocesses 4
+	OPENBLAS_THREAD_TIMEOUT=4 OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --maxprocesses 4
 
 lint: .venv/.lint
 	$(BIN)/ruff check .

@@ -124,19 +124,25 @@ def gram(tile: Array) -> Array:
     return np.dot(tile.T, tile)  # `@` would hold the GIL for a result of under 500 values.
 
 
-def _gram_by_panels(tile: Array) -> Array:
-    """A device may add up all rows in one running sum, whose rounding grows with their number.
+def _panels(tile: Array) -> tuple[Array, Array]:
+    """A stack of short runs of rows, and the rows that are left over.
 
-    So it is given short panels, as NumPy's BLAS makes for itself, and as `ROUNDING` assumes.
+    A device may add up all rows in one running sum, whose rounding grows with their number. So
+    it sums panel by panel, as NumPy's BLAS does of itself, and as `ROUNDING` assumes.
     """
+    count = tile.shape[0] // _PANEL_ROWS
+    whole = rows_in(tile, slice(count * _PANEL_ROWS))
+    stack = namespace(tile).reshape(whole, (count, _PANEL_ROWS, tile.shape[1]))
+    return stack, rows_in(tile, slice(count * _PANEL_ROWS, None))
+
+
+def _gram_by_panels(tile: Array) -> Array:
     xp, (n_rows, width) = namespace(tile), tile.shape
-    n_panels = n_rows // _PANEL_ROWS
-    panels = xp.reshape(tile[: n_panels * _PANEL_ROWS, :], (n_panels, _PANEL_ROWS, width))
-    rest = rows_in(tile, slice(n_panels * _PANEL_ROWS, None))
-    total = rest.T @ rest
+    stack, rest = _panels(tile)
+    total, count = rest.T @ rest, stack.shape[0]
     at_once = max(n_rows // width // 4, 1)  # Their products take a quarter of the tile's room.
-    for first in range(0, n_panels, at_once):
-        some = panels[first : min(first + at_once, n_panels), ...]
+    for first in range(0, count, at_once):
+        some = stack[first : min(first + at_once, count), ...]
         total += xp.sum(xp.matrix_transpose(some) @ some, axis=0)
     return total
 
@@ -150,9 +156,10 @@ def times_from_left(tile: Array, narrow: Array) -> Array:
 
 
 def column_sums(tile: Array, factors: np.ndarray | None) -> np.ndarray:
-    if is_tensor(tile):  # A device sums by a tree, which rounds far less than its product would.
-        weighted = tile if factors is None else tile * like(factors[:, None], tile)
-        return to_host(namespace(tile).sum(weighted, axis=0))
+    if is_tensor(tile):
+        xp = namespace(tile)
+        stack, rest = _panels(tile if factors is None else tile * like(factors[:, None], tile))
+        return to_host(xp.sum(xp.sum(stack, axis=1), axis=0) + xp.sum(rest, axis=0))
     # As a product, which BLAS does faster than NumPy sums.
     factors = np.ones(tile.shape[0], dtype_of(tile)) if factors is None else factors
     return np.dot(factors, tile)
