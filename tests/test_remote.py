@@ -144,7 +144,8 @@ def test_a_shard_that_is_appended_to_after_its_index_was_read(far):
 
 def test_a_file_that_is_replaced_between_passes(far, cli):
     np.save("x.npy", X)
-    with before_read(1, lambda: np.save("x.npy", X[::-1])):
+    np.save("new.npy", X[::-1])
+    with before_read(1, lambda: Path("new.npy").replace("x.npy")):  # At once, as a store does it.
         err = cli("run", f"{URL}/x.npy", "--out", "out", "-k", 2, "--workers", 1, code=1).err
     assert "since it was opened" in err and not Path("out/model.npz").exists()
 
