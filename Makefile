@@ -8,9 +8,10 @@ INSTALL := $(BIN)/pip install -q --no-compile
 demo: .venv/.base
 	$(BIN)/streampca demo
 
-# Each core has a worker, so the idle threads of a BLAS would only spin in another's way.
+# Many tests wait for servers and processes, so there are more workers than a small machine has
+# cores. The threads of a BLAS would then only get in each other's way.
 test: .venv/.test
-	OPENBLAS_THREAD_TIMEOUT=4 OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --maxprocesses 4
+	OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 3
 
 lint: .venv/.lint
 	$(BIN)/ruff check .
