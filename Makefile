@@ -1,7 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# Compiling every module of every package would take most of the time. Python does those it needs.
-INSTALL := $(BIN)/pip install -q --no-compile
+INSTALL ?= $(BIN)/pip install -q
 
 .PHONY: demo test lint bench
 
@@ -11,7 +10,7 @@ demo: .venv/.base
 # Many tests wait for servers and processes, so there are more workers than a small machine has
 # cores. The threads of a BLAS would then only get in each other's way.
 test: .venv/.test
-	OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 3
+	OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 3 $(ARGS)
 
 lint: .venv/.lint
 	$(BIN)/ruff check .
@@ -22,8 +21,10 @@ lint: .venv/.lint
 bench: .venv/.peers
 	$(BIN)/python -m benchmarks $(ARGS)
 
-.venv/.base: pyproject.toml
+$(BIN)/python:
 	$(PYTHON) -m venv .venv
+
+.venv/.base: pyproject.toml | $(BIN)/python
 	$(INSTALL) -e .
 	touch $@
 

@@ -1,4 +1,6 @@
+import gc
 import json
+from itertools import groupby
 from types import SimpleNamespace
 
 import fsspec
@@ -7,9 +9,36 @@ from hypothesis import settings
 
 from streampca import cli as command_line
 from streampca.engine import partition, plan
+from streampca.report import page
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="run every case of the slow tests")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Of each slow test, keep as many cases as its mark says, spread over all of them."""
+    left_out = set()
+    for _, cases in groupby(items, lambda item: item.nodeid.partition("[")[0]):
+        cases = list(cases)
+        mark = cases[0].get_closest_marker("slow")
+        if mark and not config.getoption("all"):
+            count = mark.kwargs["cases"]
+            kept = {cases[number * len(cases) // count] for number in range(count)}
+            left_out |= set(cases) - kept
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
+    gc.freeze()  # Each collection would otherwise walk through every library imported.
+
+
+@pytest.fixture(autouse=True)
+def figures_if_marked(request, monkeypatch):
+    """Drawing them would take most of the time of any test that writes a page."""
+    if not request.node.get_closest_marker("figures"):
+        monkeypatch.setattr(page, "picture", lambda *_: "")
 
 
 @pytest.fixture

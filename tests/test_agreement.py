@@ -53,6 +53,7 @@ def test_every_chunk_grid(tmp_path, small_blocks, layout):
 
 @pytest.mark.parametrize("version", [2, 3])
 @pytest.mark.parametrize("offset", [0, 1e3, 1e5])
+@pytest.mark.slow(cases=3)
 def test_float32_products_keep_the_tolerance(tmp_path, offset, version):
     x = (sample(70_000, 64) + offset).astype(np.float32)
     path = store(tmp_path / "x", x, (5000, 64), zarr_format=version)
@@ -157,6 +158,7 @@ def test_a_dask_array_is_computed_once_and_transformed_lazily():
 
 
 @pytest.mark.parametrize("chunks", [(3000, 64), (80_000, 64), (80_000, 8)])
+@pytest.mark.slow(cases=1)
 def test_the_same_bits_with_any_number_of_workers(tmp_path, chunks):
     path = store(tmp_path / "x", sample(80_000, 64, dtype="f4"), chunks)
     results = [jobs.run(path, tmp_path / f"{n}", n_components=5, workers=n) for n in (1, 2, 4)]
@@ -179,6 +181,7 @@ def test_the_same_bits_with_any_number_of_workers(tmp_path, chunks):
         ((70_000, 70), "f4", 1e4, 5),
     ],
 )
+@pytest.mark.slow(cases=5)
 def test_a_large_block_is_scored_as_a_whole_would_be(tmp_path, shape, dtype, offset, k, order):
     """It is cut into pieces for threads, and wide rows into strips."""
     x = np.asarray(sample(*shape) + offset, dtype, order=order)

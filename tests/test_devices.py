@@ -138,6 +138,7 @@ def test_jobs_run_there_with_checkpoints(cli, monkeypatch, small_blocks, name, s
 
 
 @on_each_device
+@pytest.mark.slow(cases=1)
 def test_each_worker_of_a_cluster_uses_its_own(cli, cluster, name):
     x, address = sample(600, 300), cluster.scheduler_address
     path, device_name = store("x.zarr", x), device(name) and name
@@ -146,6 +147,7 @@ def test_each_worker_of_a_cluster_uses_its_own(cli, cluster, name):
 
 
 @on_each_device
+@pytest.mark.slow(cases=1)
 def test_a_model_goes_on_elsewhere_and_opens_without_the_library(tmp_path, name):
     x = sample(300, 10)
     pca = IncrementalPCA(3).partial_fit(device(name).put(x[:100]))

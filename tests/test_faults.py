@@ -17,7 +17,6 @@ import zarr
 
 import streampca
 from streampca import jobs
-from streampca.report import page
 from streampca.storage import results
 from streampca.storage.outputs import Outputs
 from tests.reference import assert_agrees, batch_pca, counted, read, sample, store
@@ -63,6 +62,7 @@ def long_data(cli, small_blocks):
 
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGTERM])
 @pytest.mark.parametrize(("checkpoints", "most_reads"), [(1, 200), (2, 100)], ids=["fit", "score"])
+@pytest.mark.slow(cases=2)
 def test_a_killed_job_resumes_to_the_undisturbed_result(long_data, stop, checkpoints, most_reads):
     calm = jobs.run("x.zarr", "calm", n_components=3)
     job = start_until(checkpoints)
@@ -108,8 +108,8 @@ def failing(real, writes, fault, publishing, source, target):
 
 
 @pytest.mark.parametrize("job", ["run", "update", "project"])
+@pytest.mark.slow(cases=1)
 def test_a_full_disk_at_each_write_in_turn(cli, monkeypatch, job):
-    monkeypatch.setattr(page, "picture", lambda *_: "")  # Drawing would take most of the time.
     x = sample(300, 4)
     store("x.zarr", x[:250], (100, 4))
     jobs.run("x.zarr", "before", n_components=2)

@@ -102,6 +102,7 @@ def test_all_components_add_up_to_the_total_and_fill_the_gaps():
 
 
 @pytest.mark.parametrize("width", [10, 700])
+@pytest.mark.figures
 def test_an_update_gives_what_a_fit_would(cli, small_blocks, width):
     x = with_gaps(sample(200, width))
     store("a.zarr", x[:120]), store("b.zarr", x[120:])

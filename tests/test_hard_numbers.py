@@ -124,6 +124,7 @@ def test_row_order_and_batching_do_not_matter():
 @both
 @pytest.mark.parametrize("standardize", [False, True])
 @pytest.mark.parametrize("size", [1e-36, 1e-22, 1e19, 1e36])
+@pytest.mark.slow(cases=16)
 def test_values_near_the_ends_of_float32(learn, size, standardize):
     x = (sample(66_000, 64) * size).astype(np.float32)
     pca, reference = (
@@ -166,6 +167,7 @@ def test_constant_columns_do_not_force_the_slow_path(dtype, precision):
 
 
 @pytest.mark.parametrize("kind", ["two values", "rare", "duplicates", "periodic"])
+@pytest.mark.slow(cases=2)
 def test_the_error_is_not_understated_where_rounding_does_not_cancel(kind):
     random = np.random.default_rng(0)
     share, distinct = 0.01 if kind == "rare" else 0.5, 4 if kind == "duplicates" else 64

@@ -109,6 +109,7 @@ def test_the_table_can_go_to_an_object_store(cli, fitted, s3):
         assert list(pd.read_parquet(file)["id"]) == list(table()["id"])
 
 
+@pytest.mark.figures
 def test_ids_reach_the_scores_the_errors_and_the_report(cli):
     frame = table()
     frame.at[700, "embedding"] = X[700] + 50 * np.eye(8, dtype="f4")[3]

@@ -56,6 +56,7 @@ def test_sensors_that_are_each_a_series():
     assert_agrees(pca, batch_pca(X[:, :4], feature_weights=[1, 2, 1, 1]), features=slice(4))
 
 
+@pytest.mark.figures
 def test_a_store_grows_and_only_its_new_rows_are_fitted(cli):
     chunks = {"u": {"chunks": (10, 3, 4)}, "t": {"chunks": (2, 5, 15)}}
     weather().isel(time=slice(64)).to_zarr("w.zarr", encoding=chunks)

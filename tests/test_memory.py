@@ -50,6 +50,7 @@ def repeated(path, chunk, grid):
         ("auto", (700, 4000), (1, 55)),
     ],
 )
+@pytest.mark.slow(cases=2)
 def test_the_measured_peak_is_under_the_budget(tmp_path, solver, chunk, grid):
     path = repeated(tmp_path / "x", sample(*chunk, dtype="f4"), grid)
     flags = [
@@ -120,6 +121,7 @@ def write_one_row_group(path, x):
         (write_one_row_group, (40_000, 600), 1, 450),
     ],
 )
+@pytest.mark.slow(cases=1)
 def test_the_budget_and_few_descriptors_do_for_any_files(cli, write, shape, copies, budget):
     x = sample(*shape, dtype="f4")
     write("part0", x)

@@ -19,7 +19,6 @@ import streampca
 from streampca import BusyError, InputError, jobs
 from streampca import cli as command_line
 from streampca.monitoring.ledger import STEPS_KEPT
-from streampca.report import page
 from streampca.sources import recognition
 from tests.events import before_read, counting_reads
 from tests.plant import LEVELS, MIXING, NAMES, WIDTH, Plant, history, readings
@@ -27,10 +26,8 @@ from tests.reference import read
 
 
 @pytest.fixture(autouse=True)
-def without_figures(tmp_path, monkeypatch):
-    """They would take most of the time. test_report.py looks at them."""
+def in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(page, "picture", lambda *_: "")
 
 
 @pytest.fixture(params=["zarr", "parquet"])
@@ -104,6 +101,7 @@ def test_a_second_state_in_the_first_batch_takes_a_word_from_the_user():
 @pytest.mark.parametrize(
     "direction", [np.eye(WIDTH)[9] * 0.3, MIXING[0]], ids=["sensor", "process"]
 )
+@pytest.mark.slow(cases=2)
 def test_a_slow_drift_fails_and_can_be_accepted(plant, direction):
     plant.run_in()
     for night in range(1, 21):
@@ -235,6 +233,7 @@ def test_a_short_fault_across_midnight(plant):
 
 
 @pytest.mark.parametrize("half_life", [None, 1000])
+@pytest.mark.slow(cases=2)
 def test_corrections_and_backfills_after_retention(plant, half_life):
     plant.options["half_life"] = half_life
     plant.run_in(STEPS_KEPT + 5)
@@ -427,6 +426,7 @@ def run_until_killed(nth, job):
 
 
 @pytest.mark.parametrize("step", ["first", "night", "failing", "accept", "revert"])
+@pytest.mark.slow(cases=2)
 def test_a_kill_before_each_rename(step):
     plant = Plant("parquet", 250).run_in(0 if step == "first" else 2)
     if step == "accept":
@@ -455,6 +455,7 @@ def test_a_kill_before_each_rename(step):
 
 
 @pytest.mark.parametrize("kind", ["gaussian", "heavy-tailed", "autocorrelated"])
+@pytest.mark.slow(cases=1)
 def test_healthy_nights_flag_what_the_limits_promise(kind):
     plant = Plant("zarr", 1000)
     _, *results = (plant.night(x) for x in np.split(readings(41_000, 3, kind), 41))

@@ -22,7 +22,6 @@ import streampca
 from streampca import InputError, jobs
 from streampca.engine import reduction
 from streampca.location import Location
-from streampca.report import page
 from streampca.sources.axes import Axes, Coordinate
 from streampca.storage import results
 from streampca.storage.checkpoints import Checkpoints
@@ -34,9 +33,8 @@ RELEASED = Path(__file__).with_name("stored") / "0457501.tar.gz"
 
 
 @pytest.fixture(autouse=True)
-def x(cli, monkeypatch):
+def x(cli):
     """Rows in x.zarr, and a model of them in m.npz."""
-    monkeypatch.setattr(page, "picture", lambda *_: "")  # Drawing would take most of the time.
     store("x.zarr", rows := sample(300, 4), (100, 4))
     jobs.fit("x.zarr", "m.npz", n_components=2)
     return rows

@@ -13,7 +13,6 @@ import zarr
 
 import streampca
 from streampca import jobs
-from streampca.report import page
 from tests.plant import Plant, readings
 from tests.reference import assert_agrees, batch_pca, read, sample, store
 
@@ -23,8 +22,6 @@ PIPELINES = Path(__file__).parents[1] / "pipelines"
 
 @pytest.fixture
 def script(cli, monkeypatch):
-    monkeypatch.setattr(page, "picture", lambda *_: "")  # Figures would take most of the time.
-
     def run(command):
         name, *words = command.split()
         monkeypatch.setattr(sys, "argv", [name, *words])
@@ -134,6 +131,7 @@ def test_a_config_file(script, name):
     assert pca.n_components_ == 3 and script(name) == 2
 
 
+@pytest.mark.slow(cases=1)
 def test_pipelines_write_to_an_object_store(script, s3):
     night = "nightly.py x.zarr --out s3://bucket/nightly -k 4"
     array = zarr.open_array(store("x.zarr", X[:2000], (500, 16)))

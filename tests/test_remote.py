@@ -83,6 +83,7 @@ def bytes_sent_twice(server):
 
 
 @pytest.mark.parametrize("name", WRITERS)
+@pytest.mark.slow(cases=4)
 def test_a_pass_asks_ahead_and_for_no_value_twice(far, name):
     WRITERS[name](name)
     source = streampca.open_source(f"{URL}/{name}")
@@ -105,6 +106,7 @@ def test_each_chunk_is_one_request(far):
 
 
 @pytest.mark.parametrize("name", ["x.zarr", "shards.zarr", "x.parquet"])
+@pytest.mark.slow(cases=1)
 def test_workers_read_ahead_and_write_behind(far, name):
     from distributed import Client
 

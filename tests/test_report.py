@@ -14,14 +14,7 @@ from playwright.sync_api import sync_playwright
 
 import streampca
 from streampca import IncrementalPCA, jobs, plots
-from streampca.report import page
 from tests.reference import read, sample, store, with_spectrum
-
-
-@pytest.fixture
-def quick(cli, monkeypatch):
-    monkeypatch.setattr(page, "picture", lambda *_: "")
-    return cli
 
 
 def strict(folder):
@@ -29,7 +22,7 @@ def strict(folder):
 
 
 @pytest.mark.parametrize("as_sparse", [False, True])
-def test_every_figure_on_new_data(quick, small_blocks, as_sparse):
+def test_every_figure_on_new_data(cli, small_blocks, as_sparse):
     from scipy import sparse
 
     train, x = sample(2000, 20), 1.2 * sample(3000, 20, seed=1)
@@ -85,7 +78,7 @@ def test_an_error_that_is_tiny_beside_its_row():
 
 
 @pytest.mark.parametrize(("skewed", "job"), [(False, "fit"), (False, "run"), (True, "run")])
-def test_false_alarms_on_held_out_rows(quick, skewed, job):
+def test_false_alarms_on_held_out_rows(cli, skewed, job):
     x = sample(80_000, 15)
     x = np.exp((x - x.mean(0)) / 4) if skewed else x
     store("x.zarr", x[:30_000], (10_000, 15))
@@ -100,13 +93,13 @@ def test_false_alarms_on_held_out_rows(quick, skewed, job):
 
 
 @pytest.mark.parametrize("job", ["fit", "run"])
-def test_false_alarms_with_only_ten_rows_a_feature(quick, job):
+def test_false_alarms_with_only_ten_rows_a_feature(cli, job):
     x = np.random.default_rng(0).standard_normal((7000, 200)) * np.linspace(3, 1, 200)
     getattr(jobs, job)(x[:2000], "out" if job == "run" else "out/model.npz")
     assert jobs.report(x[2000:], "out/model.npz", "new").report["flagged"]["share"] < 0.03
 
 
-def test_planted_faults_trip_the_right_limit_and_the_gates(quick):
+def test_planted_faults_trip_the_right_limit_and_the_gates(cli):
     jobs.run(sample(5000, 20), "out", n_components=12)
     pca = streampca.load("out/model.npz")
     new = np.tile(pca.mean_, (4, 1))
@@ -114,7 +107,7 @@ def test_planted_faults_trip_the_right_limit_and_the_gates(quick):
     new[2] += 100 * pca.components_[0]
     np.save("new.npy", new)
     command = ["report", "new.npy", "--model", "out/model.npz", "--out", "r"]
-    assert quick(*command, "--max-flagged", 0.5, "--max-error", 10).flagged_rows == 2
+    assert cli(*command, "--max-flagged", 0.5, "--max-error", 10).flagged_rows == 2
     limits = strict("r")["limits"]
     assert np.flatnonzero(
         read("r/errors.zarr", "squared_error") > limits["squared_error"]
@@ -122,7 +115,7 @@ def test_planted_faults_trip_the_right_limit_and_the_gates(quick):
     assert np.flatnonzero(read("r/errors.zarr", "t2") > limits["t2"]).tolist() == [2]
     assert strict("r")["worst_rows"][0]["features"][0]["feature"] == 7
     for gate in ("max_flagged", "max_error"):
-        assert quick(*command, f"--{gate.replace('_', '-')}", 0.01, code=3).failed_gates == [gate]
+        assert cli(*command, f"--{gate.replace('_', '-')}", 0.01, code=3).failed_gates == [gate]
         assert strict("r")["gates"]["failed"] == [gate]
 
 
@@ -138,6 +131,7 @@ def test_planted_faults_trip_the_right_limit_and_the_gates(quick):
     ],
     ids=["k=1", "k=d", "constant", "one row", "one feature", "large grid"],
 )
+@pytest.mark.figures
 def test_edge_cases_give_a_sensible_page(tmp_path, x, k, phrase):
     jobs.run(x, tmp_path, n_components=k)
     text = (tmp_path / "report.html").read_text()
@@ -147,6 +141,7 @@ def test_edge_cases_give_a_sensible_page(tmp_path, x, k, phrase):
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
+@pytest.mark.figures
 def test_the_page_in_a_browser(tmp_path):
     names = ["<script>alert(1)</script>", r"$\broken{$", "</svg><img src=x>", "温度", "a&b"]
     jobs.run(pd.DataFrame(sample(300, 5), columns=names), tmp_path, n_components=2)
@@ -167,7 +162,7 @@ def test_the_page_in_a_browser(tmp_path):
 
 
 @pytest.mark.parametrize("width", [2, 3])
-def test_plots_draw_on_the_axes_given(quick, width):
+def test_plots_draw_on_the_axes_given(cli, width):
     def axes(**keywords):
         return matplotlib.figure.Figure().add_subplot(**keywords)
 
@@ -187,7 +182,7 @@ def test_plots_draw_on_the_axes_given(quick, width):
 
 
 @pytest.mark.parametrize("name", plots.__all__)
-def test_each_plot_has_an_example_that_runs(quick, name):
+def test_each_plot_has_an_example_that_runs(cli, name):
     plt.switch_backend("Agg")
     text = getattr(plots, name).__doc__
     for heading in ("Parameters", "Returns", "Examples"):
@@ -200,6 +195,7 @@ def test_each_plot_has_an_example_that_runs(quick, name):
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
+@pytest.mark.figures
 def test_a_monitors_pages_in_a_browser(tmp_path):
     names = ["<script>alert(1)</script>" * 3, "b", "c", "d", "e"]
     for day in range(3):

@@ -350,6 +350,7 @@ def test_an_outage_asks_for_a_retry_which_resumes(cli, monkeypatch, code):
 @pytest.mark.parametrize(
     "failing", ["x.zarr/c/3", "x.zarr/zarr.json", "x.npy", "x.parquet", "x.nc"]
 )
+@pytest.mark.slow(cases=3)
 def test_a_server_that_fails_is_not_bad_input(cli, failing, status):
     path = write(failing.partition("/")[0], X)
     with web_server() as server:

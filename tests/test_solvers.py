@@ -194,6 +194,7 @@ def test_a_wide_stream_of_low_rank_loses_nothing():
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.slow(cases=1)
 def test_krylov_on_a_nearly_flat_spectrum(dtype):
     x = np.random.default_rng(0).standard_normal((1500, 3000)).astype(dtype)
     pca, reference = IncrementalPCA(5, solver="krylov").fit(x), batch_pca(x)

@@ -112,6 +112,7 @@ def test_xarray_in_gives_xarray_out(sea, lazy):
     xr.testing.assert_allclose(pca.transform(data.sortby("lat")), scores)
 
 
+@pytest.mark.figures
 def test_files_with_their_own_time_origins_join(cli, sea):
     for number, days in ((2, slice(0, 25)), (10, slice(25, 40))):
         sea[days].to_netcdf(f"part-{number}.nc")
