@@ -142,6 +142,17 @@ def test_sparse_products_in_float32(compiled, standardize, monkeypatch):
         assert_agrees(pca, batch_pca(x[:, columns], standardize=standardize), x.dtype)
 
 
+def test_sparse_products_by_panels(monkeypatch):
+    monkeypatch.setattr(sparse_loops, "_WORTH_COMPILING", 0)
+    monkeypatch.setattr(sparse_loops, "_PANEL_BYTES", 1000)
+    random = np.random.default_rng(0)
+    x = sample(60, 900) * (random.random((60, 900)) < np.linspace(0, 0.4, 60)[:, None])
+    right, left = random.standard_normal((900, 5)), random.standard_normal((60, 5))
+    block = sparse.csr_array(x)
+    np.testing.assert_allclose(sparse_loops.times(block, right), x @ right, atol=1e-10)
+    np.testing.assert_allclose(sparse_loops.times_from_left(block, left), left.T @ x, atol=1e-10)
+
+
 @pytest.mark.parametrize("seed", range(100, 104))
 def test_equal_sparse_terms_do_not_round_alike(seed):
     random, n = np.random.default_rng(seed), 16_384

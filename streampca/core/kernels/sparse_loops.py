@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,10 @@ _FEWEST_TILE_ROWS = 64
 # Columns mirrored at a time, which are two cache lines of a row.
 _MIRRORED = 16
 _CACHE_LINE_BYTES = 64
+# The dense rows for a panel of columns stay in a core's cache, if they take no more than this.
+_PANEL_BYTES = 640_000
+# Each panel walks through all sparse rows, which it takes this many values of a row to repay.
+_FEWEST_IN_PANEL = 16
 
 
 def gram(block: Block) -> np.ndarray:
@@ -41,7 +46,8 @@ def times(block: Block, narrow: np.ndarray) -> np.ndarray:
         return block @ np.ascontiguousarray(narrow)
     aligned, product = _zeros(len(narrow), narrow), _zeros(block.shape[0], narrow)
     aligned[:] = narrow
-    kernel(*_arrays(block), aligned, product)
+    for panel in _panels(block, aligned.nbytes):
+        kernel(*panel, aligned, product)
     return product
 
 
@@ -52,8 +58,23 @@ def times_from_left(block: Block, narrow: np.ndarray) -> np.ndarray:
     if kernel is None:
         return narrow.T @ block
     product = _zeros(block.shape[1], narrow)
-    kernel(*_arrays(block), narrow, product)
+    for panel in _panels(block, product.nbytes):
+        kernel(*panel, narrow, product)
     return product.T
+
+
+def _panels(block: Block, dense_bytes: int) -> Iterator[tuple[np.ndarray, ...]]:
+    """For each panel, where each row's values start and stop, and the block's arrays.
+
+    A product looks up one dense row for each stored value, and all over a wide matrix each would
+    miss the cache. Equal shares of the rows' values lie in about the same columns.
+    """
+    indptr, indices, data = _arrays(block)
+    affordable = block.nnz // block.shape[0] // _FEWEST_IN_PANEL
+    count = max(min(-(-dense_bytes // _PANEL_BYTES), affordable), 1)
+    edges = (indptr[:-1] + np.diff(indptr) * number // count for number in range(count + 1))
+    for starts, stops in pairwise(edges):
+        yield starts, stops, indices, data
 
 
 def column_sums(block: Block, power: int) -> np.ndarray:
@@ -141,11 +162,16 @@ def _compiled(loop: Callable[..., None]) -> Any:
 
 
 def _times(
-    indptr: np.ndarray, indices: np.ndarray, data: np.ndarray, narrow: np.ndarray, out: np.ndarray
+    starts: np.ndarray,
+    stops: np.ndarray,
+    indices: np.ndarray,
+    data: np.ndarray,
+    narrow: np.ndarray,
+    out: np.ndarray,
 ) -> None:
     """Four stored values at a time, so that a row of `out` is written a quarter as often."""
     for row in range(len(out)):
-        target, start, stop = out[row], np.int64(indptr[row]), np.int64(indptr[row + 1])
+        target, start, stop = out[row], np.int64(starts[row]), np.int64(stops[row])
         even = stop - (stop - start) % 4
         for at in range(start, even, 4):
             a, b = narrow[indices[at]], narrow[indices[at + 1]]
@@ -160,11 +186,16 @@ def _times(
 
 
 def _transpose_times(
-    indptr: np.ndarray, indices: np.ndarray, data: np.ndarray, narrow: np.ndarray, out: np.ndarray
+    starts: np.ndarray,
+    stops: np.ndarray,
+    indices: np.ndarray,
+    data: np.ndarray,
+    narrow: np.ndarray,
+    out: np.ndarray,
 ) -> None:
     for row in range(len(narrow)):
         source = narrow[row]
-        for at in range(indptr[row], indptr[row + 1]):
+        for at in range(starts[row], stops[row]):
             target, value = out[indices[at]], data[at]
             for j in range(len(source)):
                 target[j] += value * source[j]
