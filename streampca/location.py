@@ -18,7 +18,8 @@ from streampca.transfers import Request, Span
 
 PathLike = str | os.PathLike[str]
 
-_EXTRAS = {"s3": "streampca's 's3' extra", "s3a": "streampca's 's3' extra"}
+_S3 = ("s3", "s3a")
+_EXTRAS = dict.fromkeys(_S3, "streampca's 's3' extra")
 # The keys under which stores say which version of a file they hold, the most telling first.
 _TAGS = ("ETag", "etag", "generation", "mtime", "LastModified", "created")
 _HTTP_TAGS = ("Content-MD5", "Digest", "Last-Modified")
@@ -147,13 +148,15 @@ class Location:
             need = _EXTRAS.get(self.url.partition(":")[0])
             way_out = f"Install {need}." if need else redact(str(error))
             raise InputError(f"{self} cannot be reached. {way_out}") from None
+        if self.protocol in _S3:
+            s3.check_options(fs)
         # Another job may have written since this process last listed.
         fs.invalidate_cache()
         return fs, path
 
     def _in_bucket(self) -> tuple[s3.Bucket | None, str]:
         """The fast client for this place, if there is one, and the key to ask it for."""
-        if not self.url.startswith(("s3://", "s3a://")):
+        if self.protocol not in _S3:
             return None, ""
         fs, path = self._resolve()
         name, _, key = path.partition("/")

@@ -17,7 +17,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from streampca.errors import require
+from streampca.errors import InputError, require
 from streampca.transfers import Span
 
 #: An object's size, ETag and time, under the keys that s3fs has for them.
@@ -26,6 +26,7 @@ Info = dict[str, Any]
 # The options of s3fs that say no more than where to go, and as whom.
 _UNDERSTOOD = {"anon", "endpoint_url", "key", "secret", "token", "profile", "client_kwargs"}
 _UNDERSTOOD_BY_CLIENT = {"endpoint_url", "region_name"}
+_OF_A_SESSION = {"profile", "session_vars", "event_hooks", "include_builtin_handlers"}
 _AMAZON = re.compile(r"https://s3(\.[a-z0-9-]+)?\.amazonaws\.com")
 # botocore renews credentials a quarter of an hour before they lapse.
 _CREDENTIALS_LAST = timedelta(minutes=10)
@@ -38,6 +39,15 @@ _process: int | None = None  # The one that has started obstore.
 _lock = threading.Lock()
 # Each entry holds on to its file system, so that no other can get the same id.
 _buckets: dict[tuple[int, str], tuple[Any, Bucket | None]] = {}
+
+
+def check_options(fs: Any) -> None:
+    """s3fs leaves options that it does not know to botocore, which fails at the first request."""
+    for name in fs.kwargs.keys() - _OF_A_SESSION:
+        raise InputError(
+            f"`storage_options` has {name!r}, which s3fs does not take. Its usual options are "
+            "anon, endpoint_url, profile, key and secret."
+        )
 
 
 def bucket_of(fs: Any, name: str) -> Bucket | None:
