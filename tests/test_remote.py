@@ -181,8 +181,8 @@ def test_storage_options_reach_the_store_and_nothing_else(far, cli, monkeypatch)
     said = cli("run", f"{URL}/x.zarr", "--out", f"{URL}/out", "-k", 2, *flag).err
     said += cli("info", f"{URL}/absent.zarr", *flag, code=2).err
     said += cli("info", "x.zarr", "--storage-options", "hunter2", code=2).err
-    said += cli("info", f"{URL}/x.zarr", "--storage-options", "password=hunter2", code=2).err
-    assert "has 'password'" in said
+    said += cli("info", f"{URL}/x.zarr", "--storage-options", "passphrase=hunter2", code=2).err
+    assert "has 'passphrase'" in said
     assert "hunter2" not in said + repr(vars(source))
     for file in filter(Path.is_file, Path("out").rglob("*")):
         content = file.read_bytes()

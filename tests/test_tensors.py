@@ -53,7 +53,13 @@ def test_loaders_of_pairs_and_of_dicts(place):
     pairs = data.DataLoader(data.TensorDataset(x, x + 1), batch_size=64)
     alone = data.DataLoader(data.TensorDataset(x), batch_size=64)
     dicts = data.DataLoader([{"x": row, "y": row * 2, "name": "a"} for row in x], batch_size=64)
-    for loader in (pairs, alone, open_source(dicts, "x")):
+    for loader in (
+        pairs,
+        list(pairs),
+        alone,
+        open_source(list(dicts), "x"),
+        open_source(dicts, "x"),
+    ):
         pca = IncrementalPCA(3, device=place[1])
         scores = pca.fit_transform(loader)
         assert_agrees(pca, exact(x), np.float32)
@@ -123,9 +129,29 @@ def test_tensors_that_cannot_be_used_are_refused():
         (X.to_sparse(), "sparse"),
         (X.to(torch.complex64), "Complex"),
         (X.to("meta"), "no values"),
+        ([X, X + 1], "inputs and targets"),
+        ([X[0], X[1, :5]], "differ in shape"),
+        (torch.utils.data.TensorDataset(X, X), "DataLoader"),
+        (torch.utils.data.DataLoader(torch.utils.data.TensorDataset(X, X), None), "Reshape"),
     ):
         with pytest.raises(InputError, match=words):
             IncrementalPCA(2).fit(tensor)
+
+
+def test_a_code_that_bfloat16_rounds_does_not_pass_for_a_value():
+    x = X.clone()
+    x[::6, 2] = -9999
+    with pytest.raises(InputError, match="as -9984"):
+        IncrementalPCA(2, missing="mean", missing_values=-9999).fit(x.bfloat16())
+    pca = IncrementalPCA(2, missing="mean", missing_values=[-9999, -9984]).fit(x.bfloat16())
+    assert pca.missing_share_ == pytest.approx(1 / 6 / 16)
+
+
+def test_one_mask_for_all_of_a_loaders_tokens():
+    hidden, mask = X.reshape(20, 30, 16), torch.arange(30) < torch.arange(10, 30)[:, None]
+    loader = torch.utils.data.DataLoader(hidden, 6)
+    pca = IncrementalPCA(3, sample_axes=(0, 1)).fit(loader, sample_weight=mask)
+    assert_agrees(pca, exact(hidden[mask]), np.float32)
 
 
 def test_torch_is_imported_only_when_needed():

@@ -17,6 +17,7 @@ from streampca.sources import joining
 from streampca.sources.base import Source
 from streampca.sources.binding import bind
 from streampca.sources.failures import reading
+from streampca.sources.formats.arrays import check_codes
 from streampca.sources.opening import open_sources
 from streampca.sources.paths import is_path
 from streampca.sources.roles import with_usual_roles
@@ -27,6 +28,7 @@ def first_rows(
     sources: Sequence[Source], options: Options, span: slice = slice(None)
 ) -> tuple[Rows, Options]:
     """The rows that give a new model its features, and the options bound to those."""
+    _check_codes(sources, options)
     rows = joining.for_new_model(sources, options)
     bound = bind(with_weights_loaded(options), rows)
     if options.columns is None:
@@ -34,6 +36,11 @@ def first_rows(
     if options.needs_all_features:
         rows.check_no_labels_in_totals(bound.columns)
     return joining.snapshot_of(rows, span), bound
+
+
+def _check_codes(sources: Sequence[Source], options: Options) -> None:
+    for source in sources if options.missing_values else ():
+        check_codes(source, options.missing_values)
 
 
 def with_weights_loaded(options: Options) -> Options:
@@ -59,6 +66,7 @@ def rows_for(
     span: slice = slice(None),
 ) -> Rows:
     """Arranged and aligned as the fit's data was. The features `needed` must be there."""
+    _check_codes(sources, fit.options)
     layout = fit.layout
 
     def sample_axes_of(source: Source) -> Any:

@@ -173,7 +173,9 @@ class Streaming:
             )
             done += rows.shape[0]
         if not is_column:
-            flat_weights(weights, (done,))  # None may be left over.
+            flat_weights(
+                np.ravel(weights) if np.ndim(weights) else weights, (done,)
+            )  # None may be left over.
 
     def _add_rows(self, rows: Rows, weights: np.ndarray | None) -> None:
         machine = self.resources.local.for_rows(rows)

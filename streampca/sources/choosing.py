@@ -31,5 +31,6 @@ def choose(name: str, candidates: Sequence[str], variable: str | None) -> str:
     problem = "holds several arrays" if variable is None else f"has no array {variable!r}"
     raise NoSuchVariable(
         f"{name} {problem}. Choose one of {listed(candidates, 20)}, "
-        f"as in `variable={candidates[0]!r}`, or list several to fit them jointly."
+        f"as in `variable={candidates[0]!r}`, or list several to fit them jointly. For the "
+        "estimator, give that to streampca.open_source."
     )

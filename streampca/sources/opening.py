@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections import UserDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -207,6 +208,11 @@ def _is_several(data: Any) -> bool:
         return True
     if _is_group_of_arrays(data[0]):
         raise _pairs()
+    if len(data) == 2 and all(map(is_tensor, data)) and data[0].shape[:1] == data[1].shape[:1]:
+        raise InputError(
+            "X is two tensors of the same length, which may be a batch's inputs and targets. Give "
+            "only the inputs, or if both are data, join them with torch.cat."
+        )
     return (
         isinstance(data[0], Source)
         or len(getattr(data[0], "shape", ())) >= 2
@@ -240,7 +246,16 @@ def _checked(source: Source) -> Source:
     return source
 
 
+def _is_batch(item: Any) -> bool:
+    """Whether this is a pair or a dict of tensors, as a loader yields."""
+    if isinstance(item, dict | UserDict):
+        return any(map(is_tensor, item.values()))
+    return isinstance(item, list | tuple) and any(is_tensor(x) and x.ndim >= 2 for x in item[:1])
+
+
 def _is_loader(data: Any) -> bool:
+    if isinstance(data, list) and data and all(map(_is_batch, data)):  # As from list(loader).
+        return True
     container = ("shape", "__array__", "keys", "columns", "variables")
     return (
         isinstance(data, Iterable)
@@ -269,7 +284,7 @@ def _inputs_in(chunk: Any) -> Any:
     """By PyTorch's convention, a batch of several tensors is the inputs and then the targets."""
     if isinstance(chunk, list | tuple) and chunk:
         first = chunk[0]
-        if isinstance(first, Mapping) or (is_tensor(first) and first.ndim >= 2):
+        if isinstance(first, Mapping) or is_tensor(first):
             return first
     if _is_group_of_arrays(chunk):
         raise _pairs()

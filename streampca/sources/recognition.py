@@ -131,6 +131,11 @@ def _by_library(data: Any, variable: str | None) -> Source | None:
         return _format("xarrays").from_xarray(data, variable)
     if "anndata" in libraries and hasattr(data, "obs_names"):
         return _format("anndata").from_object(data, variable, open_path)
+    if "torch" in libraries:
+        raise InputError(
+            f"X is a {type(data).__name__}, not an array. Give a tensor, or give the estimator a "
+            "DataLoader that yields batches."
+        )
     if "h5py" in libraries:
         return _from_h5py(data, variable)
     if "netCDF4" in libraries:

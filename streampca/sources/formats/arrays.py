@@ -62,6 +62,8 @@ def _from_tensor(tensor: Any, name: str, **labels: Any) -> ArraySource:
             f"{name} is a sparse or nested tensor. Give a dense one, with any padding masked by "
             "`sample_weight`, or a SciPy sparse array."
         )
+    if getattr(tensor, "is_quantized", False):
+        raise InputError(f"{name} is a quantized tensor. Give its `dequantize()`.")
     if str(tensor.device) == "meta":
         raise InputError(f"{name} is on the meta device, and has no values. Give a real tensor.")
     if getattr(tensor.device, "id", 0):
@@ -74,11 +76,27 @@ def _from_tensor(tensor: Any, name: str, **labels: Any) -> ArraySource:
     return ArraySource(name=name, array=tensor, shape=tuple(tensor.shape), **labels)
 
 
+def check_codes(source: Source, codes: tuple[float, ...]) -> None:
+    """bfloat16 rounds a code such as -9999, and once read as float32 it would pass for a value."""
+    tensor: Any = getattr(source, "array", None)
+    if not str(getattr(tensor, "dtype", "")).startswith(("torch.bfloat16", "torch.float8")):
+        return
+    for code in codes:
+        stored = tensor.new_tensor(code).item()
+        if math.isfinite(stored) and stored not in codes:
+            raise InputError(
+                f"{source.name} is {tensor.dtype}, which stores the code {code:g} as {stored!r}. "
+                f"Add that to `missing_values`, or mark the gaps with NaN."
+            )
+
+
 def from_array(array: Any, name: str = "X", **labels: Any) -> ArraySource:
     """A NumPy, SciPy, Dask or lazily loaded array, a tensor, or nested lists."""
     if is_tensor(array):
         return _from_tensor(array, name, **labels)
     if isinstance(array, list | tuple) and array and is_tensor(array[0]):
+        if not all(is_tensor(row) and row.shape == array[0].shape for row in array):
+            raise InputError(f"The rows of {name} differ in shape or type. Give one tensor.")
         return _from_tensor(namespace(array[0]).stack(array), name, **labels)
     if hasattr(array, "dask") and hasattr(array, "_meta"):
         return _from_dask(array, name, **labels)
