@@ -22,6 +22,7 @@ import numpy as np
 from streampca.core.blocks import ROWS, Block
 from streampca.core.devices import Device
 from streampca.core.threads import allowing, one_blas_thread
+from streampca.engine import heap
 from streampca.engine.machine import Machine
 from streampca.engine.partition import Partition
 from streampca.sources.receipt import Receipt
@@ -242,6 +243,8 @@ class Runner:
             seconds = max(time.monotonic() - began, 1e-3)
             size = max(fewest, int((goal - reached) * ROUND_SECONDS / seconds))
             reached, unsaved_seconds = goal, unsaved_seconds + seconds
+            if seconds > ROUND_SECONDS / 3:  # Then it costs next to nothing.
+                heap.trim()
             is_due = unsaved_seconds > max(
                 ROUND_SECONDS / 3, self._saving_seconds / _CHECKPOINT_SHARE
             )
