@@ -143,6 +143,9 @@ def test_a_code_that_bfloat16_rounds_does_not_pass_for_a_value():
     x[::6, 2] = -9999
     with pytest.raises(InputError, match="as -9984"):
         IncrementalPCA(2, missing="mean", missing_values=-9999).fit(x.bfloat16())
+    joint = open_source({"a": X, "b": x.bfloat16()}, ["a", "b"])
+    with pytest.raises(InputError, match="as -9984"):
+        IncrementalPCA(2, missing="mean", missing_values=-9999).fit(joint)
     pca = IncrementalPCA(2, missing="mean", missing_values=[-9999, -9984]).fit(x.bfloat16())
     assert pca.missing_share_ == pytest.approx(1 / 6 / 16)
 

@@ -39,8 +39,10 @@ def first_rows(
 
 
 def _check_codes(sources: Sequence[Source], options: Options) -> None:
-    for source in sources if options.missing_values else ():
-        check_codes(source, options.missing_values)
+    if options.missing_values:
+        for source in sources:
+            for member in source.members:
+                check_codes(member, options.missing_values)
 
 
 def with_weights_loaded(options: Options) -> Options:
