@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL ?= $(BIN)/pip install -q
+INSTALL := $(BIN)/pip install -q
 
 .PHONY: demo test lint bench
 

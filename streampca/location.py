@@ -107,6 +107,10 @@ class Location:
         return None if self.local else self.url.partition("://")[0]
 
     @property
+    def is_s3(self) -> bool:
+        return self.protocol in _S3
+
+    @property
     def is_web(self) -> bool:
         """A web server cannot be written to, or asked what it holds."""
         return self.url.startswith(("http://", "https://"))
@@ -148,7 +152,7 @@ class Location:
             need = _EXTRAS.get(self.url.partition(":")[0])
             way_out = f"Install {need}." if need else redact(str(error))
             raise InputError(f"{self} cannot be reached. {way_out}") from None
-        if self.protocol in _S3:
+        if self.is_s3:
             s3.check_options(fs)
         # Another job may have written since this process last listed.
         fs.invalidate_cache()
@@ -156,7 +160,7 @@ class Location:
 
     def _in_bucket(self) -> tuple[s3.Bucket | None, str]:
         """The fast client for this place, if there is one, and the key to ask it for."""
-        if self.protocol not in _S3:
+        if not self.is_s3:
             return None, ""
         fs, path = self._resolve()
         name, _, key = path.partition("/")

@@ -43,10 +43,11 @@ _buckets: dict[tuple[int, str], tuple[Any, Bucket | None]] = {}
 
 def check_options(fs: Any) -> None:
     """s3fs leaves options that it does not know to botocore, which fails at the first request."""
-    for name in fs.kwargs.keys() - _OF_A_SESSION:
+    unknown = fs.kwargs.keys() - _OF_A_SESSION
+    if unknown:
         raise InputError(
-            f"`storage_options` has {name!r}, which s3fs does not take. Its usual options are "
-            "anon, endpoint_url, profile, key and secret."
+            f"`storage_options` has {min(unknown)!r}, which s3fs does not take. Its usual options "
+            "are anon, endpoint_url, profile, key and secret."
         )
 
 

@@ -165,17 +165,17 @@ class Streaming:
 
     def _add_chunks(self, chunks: Iterator[Any], weights: Any) -> None:
         done, is_column, weights = 0, isinstance(weights, str), to_host(weights)
+        if np.ndim(weights):
+            weights = np.ravel(weights)
         for chunk in chunks:
             rows = self.rows_of(chunk, self.base.options.columns, weights)
-            part = np.ravel(weights)[done : done + rows.shape[0]] if np.ndim(weights) else weights
+            part = weights[done : done + rows.shape[0]] if np.ndim(weights) else weights
             self._add_rows(
                 rows, rows.weights() if is_column else flat_weights(part, rows.shape[:1])
             )
             done += rows.shape[0]
         if not is_column:
-            flat_weights(
-                np.ravel(weights) if np.ndim(weights) else weights, (done,)
-            )  # None may be left over.
+            flat_weights(weights, (done,))  # None may be left over.
 
     def _add_rows(self, rows: Rows, weights: np.ndarray | None) -> None:
         machine = self.resources.local.for_rows(rows)

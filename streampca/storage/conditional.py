@@ -29,7 +29,7 @@ def create(location: Location, content: bytes) -> bool:
 
 def version(location: Location) -> str | None:
     """What `replace` needs to tell that an object is unchanged. Only S3 offers it."""
-    if not location.url.startswith(("s3://", "s3a://")):
+    if not location.is_s3:
         return None
     try:
         return location.fs.info(location.path).get("ETag")
